@@ -147,6 +147,17 @@ def test_a_file_works_alone(name, tmp_path):
     run_python(LONE_FILES[name], cwd=tmp_path, installed=[] if name == "stopping.py" else ["torch"])
 
 
+def test_minimal_works_alone(checkpoint, tmp_path):
+    shutil.copy(PACKAGE / "minimal.py", tmp_path)
+    script = f"""
+        from minimal import generate, load_model
+        print(generate(load_model({str(checkpoint("llama"))!r}), [[5, 6, 7], [8]], 4))
+    """
+    rows = generate(load(checkpoint("llama"))[0], [[5, 6, 7], [8]], max_new_tokens=4)
+    output = run_python(script, cwd=tmp_path, installed=["torch", "safetensors", "numpy"])
+    assert output == f"{[row.token_ids for row in rows]}\n"
+
+
 def build_wheel(source):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # by way of the sdist
     return str(next(source.glob("dist/*.whl")))
@@ -236,7 +247,7 @@ def test_imports_point_one_way():
     loops = {"generation", "continuous", "speculative"}
     command_line = {module for module in library if module.startswith("cli")} | {"__main__"}
     for module, imported in library.items():
-        if module in ("cache", "sampling", "padding", "stopping"):
+        if module in ("minimal", "cache", "sampling", "padding", "stopping"):
             assert not imported, module
         if module.startswith("models."):
             assert imported.isdisjoint({*loops, "runner", "rows"}), module
