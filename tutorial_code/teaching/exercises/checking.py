@@ -1,12 +1,28 @@
 """Run a reader's attempt at an exercise, and say what is wrong with it and on which input."""
 
 import math
+import re
+import sysconfig
 import textwrap
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
+
+Answer = TypeVar("Answer", bound=Callable[..., Any])
+
+NOT_THE_READERS = [
+    Path(__file__).resolve().parents[2],
+    Path(torch.__file__).resolve().parent,
+    Path(sysconfig.get_path("stdlib")).resolve(),
+]
+# A chapter calls the reader's answer my_x or MyX, and its own course_x or CourseX.
+OWNER = re.compile(r"^(my_|course_|My(?=[A-Z])|Course(?=[A-Z]))")
 
 
 class WrongAnswer(Exception):
@@ -56,6 +72,23 @@ class Attempt:
         if not condition:
             raise WrongAnswer(problem)
 
+    @contextmanager
+    def without(self, *names: str) -> Iterator[None]:
+        """Fail if the block calls one of these torch functions, however it is spelt."""
+        with _Forbidding(names):
+            yield
+
+
+class _Forbidding(TorchFunctionMode):
+    def __init__(self, names: Collection[str]) -> None:
+        self.names = names
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").removeprefix("special_").strip("_")
+        if name in self.names:
+            raise WrongAnswer(f"it calls {name}, which this exercise asks you to do without.")
+        return func(*args, **kwargs or {})
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -66,7 +99,7 @@ class Verdict:
 
 
 class Checks:
-    """One chapter's checks. `check(function)` runs the one that has the function's name."""
+    """One chapter's checks. `check(my_x)` runs the one for the exercise x."""
 
     def __init__(self) -> None:
         self.exercises: dict[str, Callable[[Attempt], None]] = {}
@@ -78,27 +111,56 @@ class Checks:
 
     def __call__(self, function: Callable[..., Any]) -> None:
         """Print the verdict. A bad attempt raises nothing, so that "Run all" carries on."""
-        print(self.verdict(getattr(function, "__name__", repr(function)), function).message)
+        print(self.verdict(_name(function), function).message)
+
+    def choose(self, mine: Answer, course: Answer) -> Answer:
+        """The reader's answer if it is right, and otherwise the course's. Says which."""
+        status = self.verdict(_name(course), mine).status
+        if status == "right":
+            print(f"From here on the chapter runs your code, {_name(mine)}.")
+            return mine
+        reason = "not written" if status == "untouched" else "not right"
+        print(f"From here on the chapter runs {_name(course)}, as {_name(mine)} is {reason} yet.")
+        return course
 
     def verdict(self, name: str, function: Callable[..., Any]) -> Verdict:
-        """Judge `function` as an answer to the exercise `name`."""
-        if name not in self.exercises:
+        """Judge `function` as an answer to the exercise `name`, which may start with its owner."""
+        exercise = OWNER.sub("", name)
+        if exercise not in self.exercises:
             raise ValueError(f"no exercise is called {name}; there are {', '.join(self.exercises)}")
         attempt = Attempt(name, function)
         try:
             with torch.random.fork_rng(devices=[]):  # later cells draw as if no check had run
                 torch.default_generator.manual_seed(0)
-                self.exercises[name](attempt)
+                self.exercises[exercise](attempt)
         except NotImplementedError:
             return Verdict("untouched", f"{name}: not written yet. Fill it in and run this cell.")
         except WrongAnswer as error:
             problem = str(error)
         except Exception as error:
-            problem = f"there was an error, {type(error).__name__}: {error}"
+            problem = f"there was an error, {type(error).__name__}: {error}{_where(error)}"
         else:
             return Verdict("right", f"✓ {name} is right.")
         report = textwrap.indent(f"For {attempt.last_call}\n{problem}", "  ")
         return Verdict("wrong", f"✗ {name} is not right yet.\n{report}")
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", repr(function))
+
+
+def _where(error: Exception) -> str:
+    """The line of the reader's own cell at which `error` arose, if it passed through one."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(map(Path(frame.filename).resolve().is_relative_to, NOT_THE_READERS))
+    ]
+    if not frames:
+        return "\nIt arose when the check used your result. Are its type and its shape right?"
+    # The first frame that is not ours is in the reader's cell. Deeper ones may be in other cells.
+    *_, last = (frame for frame in frames if frame.filename == frames[0].filename)
+    return f"\nIt arose at line {last.lineno} of your cell: {last.line}"
 
 
 def _describe(value: Any) -> str:
