@@ -1,11 +1,141 @@
 """Checks for chapter 1."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ... import minimal
+from .briefly import call, describe, expect
 from .checking import Attempt, Checks
+from .the_loop import PROMPT, continuation, expect_new_ids
+from .toys import ToyModel
 
 check = Checks()
+
+
+def fill_cache(attempt: Attempt, k: Tensor, v: Tensor, chunks: list[int], hint: str) -> None:
+    """Fill a new cache to its capacity with k and v [layers, B, Hkv, capacity, D], in chunks."""
+    layers, B, _, capacity, _ = k.shape
+    cache, made = attempt(capacity), attempt.last_call
+    first: dict[int, Any] = {}  # kept alive, so that a later copy cannot get the same address
+    for chunk in torch.arange(capacity).split(chunks):
+        start, end = int(chunk[0]), int(chunk[-1]) + 1
+        for layer in range(layers):
+            new_k, new_v = k[layer][:, :, chunk], v[layer][:, :, chunk]
+            positions = chunk.repeat(B, 1)
+            shown = map(describe, ("k", "v", "positions"), (new_k, new_v, positions))
+            attempt.last_call = (
+                f"{made}, with {start} tokens stored in layer {layer} so far,\n"
+                f"and then update({layer}, {', '.join(shown)})"
+            )
+            got = cache.update(layer, new_k, new_v, positions)
+            attempt.require(
+                isinstance(got, tuple | list) and len(got) == 2,
+                "update should return a pair: the keys and the values.",
+            )
+            both = k[layer][:, :, :end], v[layer][:, :, :end]
+            for i, what in enumerate(("the keys", "the values")):
+                want = both[i]
+                attempt.require(
+                    end == capacity or getattr(got[i], "shape", ())[2:3] != (capacity,),
+                    f"{what} should have {end} slots, but all {capacity} came back. Attention "
+                    "should read only those in use: return the slots up to the highest position.",
+                )
+                slips = {
+                    "Keys and values are mixed up. Each needs a tensor of its own, and the keys "
+                    "are returned first.": both[1 - i],
+                    "Return the earlier tokens too, not only this call's.": want[:, :, start:],
+                    "The last slot is missing: S is the highest position plus 1.": want[:, :, :-1],
+                    "The earlier tokens are gone. Make a layer's tensors at its first call only.": (
+                        want * (torch.arange(end) >= start)[:, None]
+                    ),
+                }
+                expect(attempt, got[i], want, what=what, slips=slips, hint=hint)
+            attempt.require(
+                all(
+                    now.untyped_storage().data_ptr() == before.untyped_storage().data_ptr()
+                    for now, before in zip(got, first.setdefault(layer, got), strict=True)
+                ),
+                "the numbers are right, but all the earlier tokens were copied, as torch.cat and "
+                "clone do. Set aside `capacity` slots once, write into them, and return a slice.",
+            )
+
+
+@check.exercise
+def SimpleCache(attempt: Attempt) -> None:
+    k = torch.tensor([1.0, 2, 3, 4, 5]).view(1, 1, 1, 5, 1)
+    fill_cache(attempt, k, 10 * k, [2, 1, 1, 1], "A token's slot is its position.")
+    k, v = torch.randn(2, 1, 2, 3, 11, 7)
+    hint = "Every row and every head is stored, and a call may bring several tokens."
+    fill_cache(attempt, k, v, [4, 1, 5, 1], hint)
+    k, v = torch.randn(2, 3, 2, 4, 9, 6)
+    hint = "Here there are three layers. Each has tensors of its own, and gets the same positions."
+    fill_cache(attempt, k, v, [5, 1, 3], hint)
+
+    model, ids, positions = ToyModel(), torch.randint(20, [3, 7]), torch.arange(7).repeat(3, 1)
+    cache = attempt(16)
+    attempt.last_call += ", as the cache of a small model that reads 4 tokens and then 3 singly"
+    pieces = zip(ids.split([4, 1, 1, 1], 1), positions.split([4, 1, 1, 1], 1), strict=True)
+    expect(
+        attempt,
+        torch.cat([model(new, at.clone(), cache) for new, at in pieces], 1),
+        model(ids, positions, keep=4),
+        what="the logits",
+        hint="They should be the same as without a cache. Does update change its arguments?",
+        tolerance=1e-3,
+    )
+
+
+@check.exercise
+def generate_cached(attempt: Attempt) -> None:
+    for prompt, n in ((PROMPT, 3), (PROMPT, 1), (PROMPT[:1], 4), (PROMPT, 8)):
+        # The cache has room to spare, so that a loop that feeds too much gets to hear why.
+        model, cache, text = ToyModel(), minimal.Cache(256), continuation(prompt, n + 1)
+        got = call(attempt, model=model, prompt_ids=prompt, max_new_tokens=n, cache=cache)
+        attempt.require(model.calls, "it never calls the model.")
+        attempt.require(
+            all(given.cache is cache for given in model.calls),
+            "every call to the model needs the cache that you were given: "
+            "model(ids, positions, cache). Without it, a token cannot see those before it.",
+        )
+        ids, start = prompt + text, 0
+        for number, given in enumerate(model.calls[: n + 1], 1):
+            end = start + 1 if start else len(prompt)
+            if not start and given.ids == [prompt[:-1]]:
+                end -= 1  # a prefill may leave the prompt's last token to the loop
+            attempt.expect(
+                given.ids,
+                [ids[start:end]],
+                what=f"the ids of call {number} to the model",
+                slips={
+                    "The cache holds the earlier tokens. Pass only the newest.": [ids[:end]],
+                    "The model has read that token already. Pass the one that it predicted.": [
+                        ids[start - 1 : start]
+                    ],
+                },
+                hint="The first call reads the whole prompt. Each later call reads one token: "
+                "the one with the largest logit in the call before.",
+            )
+            attempt.expect(
+                given.positions,
+                [list(range(start, end))],
+                what=f"the positions of call {number} to the model",
+                slips={
+                    "Position 0 is the first token's. Count on from the end of the prompt.": [[0]],
+                    "That is one too far, and leaves a slot empty. Positions count from 0.": [
+                        list(range(start + 1, end + 1))
+                    ],
+                    "That position is taken, so its key would be overwritten.": [[start - 1]],
+                },
+                hint="A token's position is the number of tokens before it, the prompt's included.",
+            )
+            start = end
+        expect_new_ids(attempt, got, prompt, text, n)
+        attempt.require(
+            sum(len(given.ids[0]) for given in model.calls) <= len(prompt) + n,
+            f"it calls the model {len(model.calls)} times, but one for each new token will do.",
+        )
 
 
 @check.exercise
