@@ -7,6 +7,7 @@ commands:
   (none)      open JupyterLab at chapter 0
   test        run every test and every notebook (pytest --nbval)
   generate    generate text; see `python3 run.py generate --help`
+  check FILE  judge your own generator, the course's project, in stages
   bench       run the benchmarks
   book        build the chapters into a web site (needs mdBook)
   notebooks   run the chapters again and store their outputs
@@ -64,6 +65,8 @@ MODELS = {
 PYTHON_COMMANDS = {
     "test": ["-m", "pytest", "--nbval"],
     "generate": ["-m", "tutorial_code"],
+    # -P, or a random.py in the user's folder would take the place of Python's own.
+    "check": ["-P", "-m", "tutorial_code.teaching.project"],
     "bench": ["-m", "benchmarks"],
     "notebooks": ["-m", "tutorial_code.teaching.execute"],
 }
@@ -295,6 +298,8 @@ def start(arguments: list[str]) -> int:
         return 0
     if arguments == ["test"]:
         arguments = [name, *TWO_FILES_AT_A_TIME]
+    if arguments == ["check"]:  # said now, and not after a first set-up of several minutes
+        raise SetupError("check needs your file, as in `python3 run.py check mine.py`")
     if name in PYTHON_COMMANDS:
         command = [str(venv_python()), *PYTHON_COMMANDS[name], *arguments[1:]]
     elif name == "book":
@@ -309,8 +314,8 @@ def start(arguments: list[str]) -> int:
     if name not in ("generate", "book"):
         fetch_models()
         go_offline_if_need_be()
-    # The paths that `generate` is given are relative to where the user stands.
-    return hand_over(command, Path.cwd() if name == "generate" else ROOT)
+    # The paths that these two are given are relative to where the user stands.
+    return hand_over(command, Path.cwd() if name in ("generate", "check") else ROOT)
 
 
 def main(arguments: list[str]) -> int:

@@ -199,6 +199,19 @@ def test_commands_pass_their_arguments_on(machine, name, module, needs_models):
     assert machine.folder == (Path.cwd() if name == "generate" else run.ROOT)
 
 
+def test_check_fetches_the_models_and_starts_the_judge_where_the_user_stands(machine):
+    assert machine.run("check", "my answer.py") == 0
+    assert machine.started[1:] == ["-P", "-m", "tutorial_code.teaching.project", "my answer.py"]
+    assert "download_missing_models" in machine.steps[-1]
+    assert machine.folder == Path.cwd() != run.ROOT
+
+
+def test_the_help_names_every_command(machine, capsys):
+    assert machine.run("--help") == 0
+    text = capsys.readouterr().out
+    assert all(f"\n  {name} " in text for name in run.PYTHON_COMMANDS)
+
+
 def test_the_whole_suite_runs_two_files_at_a_time(machine):
     machine.run("test")
     assert machine.started[1:5] == ["-m", "pytest", "--nbval", "--numprocesses=2"]
@@ -225,6 +238,7 @@ def test_the_book_is_built_by_mdbook_or_says_how_to_get_it(machine, monkeypatch,
     ("arguments", "failing", "advice"),
     [
         (["tset"], [], "unknown command 'tset'"),
+        (["check"], [], "run.py check mine.py"),
         (["--torch-build", "cuda"], [], "cu130, not 'cuda'"),
         (["--torch-build"], [], "cu130, not ''"),
         ([], ["pip show", "ensurepip"], "python3-venv"),

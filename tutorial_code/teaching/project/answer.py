@@ -1,0 +1,150 @@
+"""The reader's file. Each call of its two functions goes through here."""
+
+import copy
+import reprlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from numbers import Integral
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .blame import NOT_ALLOWED, SIGNATURES, explain_error
+from .checkpoints import VOCABULARY, Checkpoint, write
+from .failure import LOOP, Failure
+from .watching import Work
+
+Rows = list[list[int]]
+# Wraps a call, given the sentence that describes it and how many times the usual limit it may take.
+Timer = Callable[[str, int], AbstractContextManager[object]]
+
+
+@contextmanager
+def without_ready_made_answers() -> Iterator[None]:
+    """Make an import of NOT_ALLOWED fail, also inside a function or in a file beside the answer."""
+    hidden = {
+        name: module
+        for name, module in list(sys.modules.items())
+        if name.startswith(NOT_ALLOWED) and name.partition(".")[0] in NOT_ALLOWED
+    }
+    names = {*hidden, *NOT_ALLOWED}
+    sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]  # None forbids the import
+    try:
+        yield
+    finally:
+        for name in names:
+            sys.modules.pop(name, None)
+        sys.modules.update(hidden)
+
+
+class Answer:
+    def __init__(self, path: Path, scratch: Path, timer: Timer = lambda *_: nullcontext()) -> None:
+        self.path, self.scratch, self.timer = path, scratch, timer
+        self.module: ModuleType | None = None
+        self.call = ""  # the latest call, as a sentence
+        self.model: object = None
+        self.description = ""  # of the model's checkpoint
+        self.vocabulary = VOCABULARY
+        self.slowness = 1
+
+    def fail(self, *lines: str, chapter: str | None = None) -> Failure:
+        """A failure that names the latest call as its input."""
+        return Failure(self.call, *lines, chapter=chapter)
+
+    def run(self, call: str, function: Callable[[], Any]) -> Any:
+        self.call = call
+        try:
+            with self.timer(call, self.slowness), without_ready_made_answers():
+                return function()
+        except BaseException as error:  # sys.exit too
+            raise self.fail(*explain_error(error, self.path)) from error
+
+    def import_file(self) -> ModuleType:
+        # Under a name of its own, since the file may be called `random.py`. A dataclass looks its
+        # module up in sys.modules.
+        module = sys.modules["readers_answer"] = ModuleType("readers_answer")
+        module.__file__ = str(self.path)
+        self.run(
+            f"The judge imported {self.path.name}.",
+            lambda: exec(compile(self.path.read_bytes(), self.path, "exec"), vars(module)),
+        )
+        for name in ("load_model", "generate"):
+            if not callable(getattr(module, name, None)):
+                raise self.fail(f"It has no function called {name}.", SIGNATURES)
+        return module
+
+    def load_folder(self, folder: Path, description: str) -> None:
+        module = self.module = self.module or self.import_file()
+        self.description = description
+        call = f"The judge called load_model(folder) on {description}."
+        self.model = self.run(call, lambda: module.load_model(folder))
+        if self.model is None:
+            raise self.fail("It should return the model, but it returned None.")
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.folder = write(checkpoint, self.scratch)
+        self.load_folder(self.folder, checkpoint.description)
+
+    def generate(self, prompts: Rows, max_new_tokens: int, **options: Any) -> Rows:
+        module: Any = self.module
+        arguments = [prompts, max_new_tokens, *(f"{k}={v}" for k, v in options.items())]
+        call = f"generate(model, {', '.join(map(str, arguments))})"
+        given, keywords = copy.deepcopy((prompts, options))
+        rows = self.run(
+            f"On {self.description}, the judge called\n    {call}",
+            lambda: module.generate(self.model, given, max_new_tokens, **keywords),
+        )
+        if repr(given) != repr(prompts):  # as text, since they may now hold tensors
+            raise self.fail(
+                f"The caller's prompts should stay as they were, but now they are {brief(given)}.",
+                "Copy a list before you add to it or take from it.",
+                chapter=LOOP,
+            )
+        self.check_form(rows, prompts, max_new_tokens, may_stop="stop_ids" in options)
+        return [[int(token) for token in row] for row in rows]
+
+    def watch(self, prompts: Rows, max_new_tokens: int, **options: Any) -> tuple[Rows, Work]:
+        work = Work(self.checkpoint)
+        with work:
+            return self.generate(prompts, max_new_tokens, **options), work
+
+    def check_form(self, rows: Any, prompts: Rows, max_new_tokens: int, may_stop: bool) -> None:
+        if not (
+            isinstance(rows, list)
+            and all(isinstance(row, list) for row in rows)
+            and all(isinstance(token, Integral) for row in rows for token in row)
+        ):
+            raise self.fail(
+                f"It should return a list of lists of ints, but it returned {brief(rows)}.",
+                "There is one list for each prompt. int(x) and x.tolist() turn tensors into ints.",
+                chapter=LOOP,
+            )
+        if len(rows) != len(prompts):
+            raise self.fail(
+                f"It should return one list for each prompt, which makes {len(prompts)}, "
+                f"but it returned {len(rows)}: {brief(rows)}."
+            )
+        for row, (prompt, new) in enumerate(zip(prompts, rows, strict=True)):
+            got = f"but it is {brief(new)}."
+            if len(new) > max_new_tokens and new[: len(prompt)] == prompt:
+                raise self.fail(
+                    f"Row {row} should hold only new ids, without its prompt, {got}", chapter=LOOP
+                )
+            if len(new) > max_new_tokens or (len(new) < max_new_tokens and not may_stop):
+                raise self.fail(
+                    f"Row {row} should have a length of {max_new_tokens}, not {len(new)}, {got}",
+                    "Only max_new_tokens and the caller's stop_ids end a row.",
+                    chapter=None if len(prompts) > 1 else LOOP,
+                )
+            if not all(0 <= token < self.vocabulary for token in new):
+                raise self.fail(f"Row {row} should hold ids from 0 to {self.vocabulary - 1}, {got}")
+
+
+def brief(value: object) -> str:
+    """A short repr on one line, with no address in it."""
+    shortener = reprlib.Repr()
+    shortener.maxlist, shortener.maxother = 30, 80
+    text = " ".join(shortener.repr(value).split())
+    return f"an object of type {type(value).__name__}" if text.startswith("<") else text[:500]
