@@ -70,3 +70,60 @@ def test_a_stub_prints_a_note_and_leaves_the_random_state_alone(capsys):
 def test_a_renamed_function_is_told_the_names():
     with pytest.raises(ValueError, match="there are double"):
         check(len)
+
+
+def course_double(x, by):
+    return by * x
+
+
+def stub(x, by):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("answer", "chosen", "said"),
+    [
+        (lambda x, by: x + x, "mine", "runs your code, my_double."),
+        (lambda x, by: x + by, "course", "runs course_double, as my_double is not right yet."),
+        (lambda x, by: x[5], "course", "not right yet"),
+        (stub, "course", "runs course_double, as my_double is not written yet."),
+    ],
+)
+def test_a_chapter_runs_the_readers_answer_only_if_it_is_right(capsys, answer, chosen, said):
+    def my_double(x, by):
+        return answer(x, by)
+
+    versions = {"mine": my_double, "course": course_double}
+    assert check.choose(my_double, course_double) is versions[chosen]
+    assert said in capsys.readouterr().out
+
+
+def test_a_crash_is_traced_to_the_readers_own_line():
+    def my_double(x, by):
+        doubled = by * x
+        return torch.nn.functional.normalize(doubled, dim=3)
+
+    message = check.verdict("my_double", my_double).message
+    line = my_double.__code__.co_firstlineno + 2
+    assert f"line {line} of your cell: return torch.nn.functional.normalize(" in message
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        (lambda x: x.softmax(-1), "wrong"),
+        (lambda x: torch.softmax(x, -1), "wrong"),
+        (lambda x: torch.nn.Softmax(-1)(x), "wrong"),
+        (lambda x: torch.special.softmax(x, -1), "wrong"),
+        (lambda x: x.exp() / x.exp().sum(), "right"),
+    ],
+)
+def test_a_forbidden_function_is_seen_however_it_is_spelt(answer, status):
+    checks = Checks()
+
+    @checks.exercise
+    def by_hand(attempt):
+        with attempt.without("softmax"):
+            attempt(torch.zeros(2))
+
+    assert checks.verdict("by_hand", answer).status == status

@@ -16,6 +16,7 @@ def test_outputs_are_stored_cleanly_and_a_failing_notebook_is_left_alone(tmp_pat
     cells = [
         new_code_cell("print(1, flush=True); print(open('here').read())", execution_count=7),
         new_code_cell(WIDGET, metadata={"tags": ["widget"], "scrolled": True}),
+        new_code_cell("unfolded_by_the_author = True", metadata={"tags": ["solution"]}),
     ]
     stale = {"kernelspec": {"name": "somebody-elses", "display_name": "Theirs"}}
     nbformat.write(new_notebook(cells=cells, metadata=stale), good)
@@ -28,8 +29,9 @@ def test_outputs_are_stored_cleanly_and_a_failing_notebook_is_left_alone(tmp_pat
     assert bad.read_bytes() == before
     stored = nbformat.read(good, as_version=4)
     assert stored.metadata == METADATA
-    assert [cell.execution_count for cell in stored.cells] == [1, 2]
-    assert [cell.metadata for cell in stored.cells] == [{}, {"tags": ["widget"]}]
+    assert [cell.execution_count for cell in stored.cells] == [1, 2, 3]
+    folded = {"tags": ["solution"], "jupyter": {"source_hidden": True}}
+    assert [cell.metadata for cell in stored.cells] == [{}, {"tags": ["widget"]}, folded]
     assert [output.text for output in stored.cells[0].outputs] == ["1\n2\n"]
     assert stored.cells[1].outputs[0].data == {"text/plain": "a picture"}
 

@@ -174,3 +174,16 @@ def test_a_preset_sets_several_controls_and_draws_once(displayed):
         explore(draw, alt="Blank.", presets=presets, a=slider(range(2)), b=choice("xy"))
     with pytest.raises(ValueError, match="start=7"):
         slider(range(3), start=7)
+
+
+def test_a_presets_name_goes_when_one_of_its_settings_is_changed(displayed):
+    presets = {"small": {"a": 1}, "large": {"a": 2}}
+    controls = {"a": slider(range(3)), "b": choice("xy")}
+    explore(lambda a, b: plt.figure(), alt="Blank.", presets=presets, **controls)
+    menu = live_panel(displayed)[0]
+    controls["b"].value = "y"
+    assert menu.label == "small"
+    controls["a"].value = 0
+    assert menu.label is None
+    menu.label = "small"
+    assert (menu.label, controls["a"].value) == ("small", 1)

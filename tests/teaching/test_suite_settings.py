@@ -57,4 +57,4 @@ def test_the_documented_examples_run_and_only_a_real_warning_shows(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.outputs]
     warnings = "".join(output.text for output in outputs if output.get("name") == "stderr")
     assert set(warnings.splitlines()) == {"A real warning."}
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 6

@@ -1,5 +1,6 @@
 """What the chapters draw, print and play with. Only notebooks import this package."""
 
+from .diagrams import diagram
 from .figures import show
 from .labels import readable, token_label, token_labels
 from .machine import measured, median_seconds
@@ -13,6 +14,7 @@ __all__ = [
     "COLOURS",
     "SERIES",
     "choice",
+    "diagram",
     "explore",
     "grid",
     "measured",

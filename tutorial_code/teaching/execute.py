@@ -20,6 +20,13 @@ METADATA = {
     "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
     "language_info": {"name": "python", "pygments_lexer": "ipython3"},
 }
+FOLDED_TAGS = {"solution", "figure"}
+
+
+def cell_metadata(tags: list[str]) -> dict[str, Any]:
+    """All that a cell stores: its tags, and whether JupyterLab folds it, which they decide."""
+    folded = {"jupyter": {"source_hidden": True}} if FOLDED_TAGS & set(tags) else {}
+    return {**folded, "tags": tags} if tags else {}
 
 
 def execute(notebook: nbformat.NotebookNode, folder: Path, **client_options: Any) -> None:
@@ -41,8 +48,7 @@ def execute(notebook: nbformat.NotebookNode, folder: Path, **client_options: Any
 
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
-        tags = cell.metadata.get("tags")
-        cell.metadata = nbformat.from_dict({"tags": tags} if tags else {})
+        cell.metadata = nbformat.from_dict(cell_metadata(cell.metadata.get("tags", [])))
         for output in cell.get("outputs", []):
             # The widget dies with its kernel. Without it, a viewer falls back on the picture.
             output.get("data", {}).pop(WIDGET_VIEW, None)

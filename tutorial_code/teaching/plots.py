@@ -32,10 +32,11 @@ def next_token_bars(
     top: int = 10,
     chosen: int | None = None,
     kept: torch.Tensor | None = None,
+    others: bool = True,
     title: str = "",
     ax: Axes | None = None,
 ) -> Figure:
-    """The `top` likeliest of `probabilities` [V], and one bar for all the rest.
+    """The `top` likeliest of `probabilities` [V], and a bar for all the `others`.
 
     The id `chosen` is highlighted. Tokens that are false in the mask `kept` [V] are greyed out.
     """
@@ -48,7 +49,7 @@ def next_token_bars(
     if chosen is not None and int(chosen) in ids:
         colours[ids.index(int(chosen))] = COLOURS["new"]
     edges = list(colours)
-    if len(ranked) > top:
+    if others and len(ranked) > top:
         labels.append(f"{len(ranked) - top:,} others")
         lengths.append(float(ranked[top:].sum()))
         colours.append("white")
@@ -177,13 +178,17 @@ class _FittedText(Text):
         super().draw(renderer)
 
 
+def tint(kind: str) -> tuple[float, ...]:
+    """The colour of `kind`, pale enough for dark text on it to be legible."""
+    return tuple(0.4 + 0.6 * channel for channel in to_rgb(COLOURS.get(kind, kind)))
+
+
 def _box_style(kind: Kind) -> dict[str, Any]:
     if kind is None:
         return {"facecolor": "#F5F5F5", "edgecolor": "white"}
-    # A tint keeps dark text legible. Hatching and an outline mark trouble without any colour.
-    tint = tuple(0.4 + 0.6 * channel for channel in to_rgb(COLOURS.get(kind, kind)))
+    # Hatching and an outline mark trouble without any colour.
     return {
-        "facecolor": tint,
+        "facecolor": tint(kind),
         "edgecolor": "#7A2E00" if kind == "wrong" else "white",
         "hatch": "///" if kind == "waste" else None,
     }

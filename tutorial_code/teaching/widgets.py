@@ -62,8 +62,16 @@ def explore(
             message = html.escape(f"{type(error).__name__}: {error}")
             problem.value = f'<pre role="alert">{message}</pre>'
 
+    def forget_preset(change: Any) -> None:
+        """A preset's name goes once one of its settings has been changed."""
+        settings = shown["preset"].value or {}
+        if not applying_preset and any(controls[name] is change.owner for name in settings):
+            shown["preset"].value = None
+
     def on_preset(change: Any) -> None:
         nonlocal applying_preset
+        if change.new is None:
+            return
         applying_preset = True
         for name, value in change.new.items():
             controls[name].value = value
@@ -77,6 +85,8 @@ def explore(
         for name, value in shown["preset"].value.items():
             controls[name].value = value
         shown["preset"].observe(on_preset, "value")
+        for control in controls.values():
+            control.observe(forget_preset, "value")
     for control in controls.values():
         control.observe(on_move, "value")
     for name, control in shown.items():
