@@ -12,6 +12,7 @@ from . import BookError
 from .prose import fenced
 
 WIDGET_NOTE = "A picture of a widget. Run the notebook to move its controls."
+EXERCISE_TAGS = {"exercise", "solution", "choice"}
 
 
 def read_cells(path: Path) -> list[NotebookNode]:
@@ -27,24 +28,21 @@ def notebook_markdown(path: Path, prose: Callable[[str], str]) -> str:
             blocks.append(prose(cell.source))
         elif cell.cell_type == "code":
             code = fenced(cell.source, "python")
-            if label := _fold_label(cell.source):
+            if label := _fold_label(cell.source, tags):
                 code = f'<details class="code">\n<summary>{label}</summary>\n\n{code}\n\n</details>'
             blocks.append(code)
-            if "exercise" not in tags:  # a stub's output only asks the reader to fill it in
+            if EXERCISE_TAGS.isdisjoint(tags):  # their outputs speak of an answer that is not here
                 blocks += [_output(output, "widget" in tags) for output in cell.outputs]
     title, _, rest = "\n\n".join(blocks).partition("\n")
     download = f'<p class="download"><a href="{path.name}" download>Download this notebook</a></p>'
     return f"{title}\n\n{download}\n\n{rest}\n"
 
 
-def _fold_label(source: str) -> str | None:
-    """Long cells that only set up or draw are folded. One that proves something never is."""
+def _fold_label(source: str, tags: list[str]) -> str | None:
+    """Cells that only set up or draw are folded. The course's version of an exercise is not."""
     if "start_chapter()" in source:
         return "Imports and set-up"
-    draws = re.search(r"^(show\(|explore\(|def draw)", source, re.MULTILINE)
-    if draws and len(source.splitlines()) > 8 and "assert " not in source:
-        return "Code for the figure"
-    return None
+    return "Code for the figure" if "figure" in tags else None
 
 
 def _output(output: NotebookNode, is_widget: bool) -> str:

@@ -8,17 +8,24 @@ import difflib
 import inspect
 import re
 
+from tutorial_code.teaching.exercises.checking import OWNER
+
+HEADING = re.compile(r"# (?:From|The course's version, from) (tutorial_code/\S+\.py)\n")
+
 
 def differences(cell_source, root):
     """What is in the cell but not in the library, as a list of messages."""
-    heading = re.match(r"# From (tutorial_code/\S+\.py)\n", cell_source)
+    heading = HEADING.match(cell_source)
     if not heading or not (root / heading[1]).is_file():
         return ["the first line must be `# From tutorial_code/FILE.py`, for a file that exists"]
     library = parse((root / heading[1]).read_text(encoding="utf-8")).body
     methods = [node for top in library if isinstance(top, ast.ClassDef) for node in top.body]
     statements = [node for node in parse(cell_source).body if not is_glue(node)]
-    if not any(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in statements):
+    definitions = [node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    if not definitions:
         return ["the cell defines no function and no class"]
+    for node in definitions:
+        node.name = OWNER.sub("", node.name)
     return [problem for node in statements for problem in compare(node, library + methods)]
 
 
@@ -32,9 +39,9 @@ def parse(source):
 
 
 def is_glue(node):
-    """Imports, and `Class.method = method`, which attaches a method that is shown alone."""
+    """Imports, a check, and `Class.method = method`, which attaches a method that is shown alone."""
     match node:
-        case ast.Import() | ast.ImportFrom():
+        case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Call(ast.Name("check"))):
             return True
         case ast.Assign(targets=[ast.Attribute(attr=attribute)], value=ast.Name(id=name)):
             return attribute == name

@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup
 from book import BookError
 from book.formulas import mathml
 from book.prose import translate
-from tests.course import CHAPTERS, ROOT, code_cells, each_chapter, outputs, read, tags
+from tests.course import NOTEBOOKS, ROOT, code_cells, each_notebook, in_reading_order, outputs
 from tests.sample_book import AWKWARD_SHOWN, PRINTED, build, write_sample
 
 
@@ -40,15 +40,18 @@ def site(tmp_path_factory):
 
 
 def test_the_summary_lists_every_chapter_in_order():
-    summary = (ROOT / "notebooks/SUMMARY.md").read_text(encoding="utf-8")
-    assert re.findall(r"\((\w+\.ipynb)\)", summary) == [chapter.name for chapter in CHAPTERS]
+    listed = in_reading_order()
+    assert sorted(listed) == NOTEBOOKS
+    for kind in ("[0-9]*", "primer_*"):
+        numbered = [path for path in listed if path.match(kind)]
+        assert numbered == sorted(numbered)
 
 
 def test_every_link_and_anchor_leads_somewhere(site):
     assert list(broken_links(site)) == []
 
 
-@each_chapter
+@each_notebook
 def test_a_page_holds_its_whole_chapter(site, chapter):
     page = parse(site / f"{chapter.stem}.html").main
     code = [block.get_text().rstrip() for block in page.select(":is(main, .code) > pre > code")]
@@ -58,11 +61,10 @@ def test_a_page_holds_its_whole_chapter(site, chapter):
 
     pictures = [output.metadata.get("image/png") for output in outputs(chapter) if "data" in output]
     assert [img["alt"] for img in page.select("figure img")] == [p["alt"] for p in pictures if p]
-    cells = read(chapter).cells
-    assert len(page.select("figcaption")) >= sum("widget" in tags(cell) for cell in cells)
-    solutions = page.find_all("summary", string="Solution")
-    assert len(solutions) == sum("solution" in tags(cell) for cell in cells)
-    assert all(summary.parent.select(".language-python") for summary in solutions)
+    assert len(page.select("figcaption")) >= len(code_cells(chapter, "widget"))
+    assert len(page.select("details.code")) == 1 + len(code_cells(chapter, "figure"))
+    open_code = {block.get_text().rstrip() for block in page.select("main > pre > code")}
+    assert {cell.source for cell in code_cells(chapter, "solution")} <= open_code
     assert not page.select("details[open]")
 
     assert (site / page.select_one("a[download]")["href"]).read_bytes() == chapter.read_bytes()
