@@ -1,5 +1,7 @@
 """Find and read the chapters, for the tests that cover them all."""
 
+import ast
+import re
 from functools import cache
 from pathlib import Path
 
@@ -7,9 +9,9 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-CHAPTERS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-
-each_chapter = pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+PROJECT = ROOT / "notebooks/project.ipynb"  # it has a judge, in place of exercises and widgets
+CHAPTERS = [path for path in NOTEBOOKS if path != PROJECT]
 
 
 @cache
@@ -21,8 +23,9 @@ def tags(cell):
     return set(cell.metadata.get("tags", []))
 
 
-def code_cells(chapter):
-    return [cell for cell in read(chapter).cells if cell.cell_type == "code"]
+def code_cells(chapter, tag=None):
+    cells = [cell for cell in read(chapter).cells if cell.cell_type == "code"]
+    return [cell for cell in cells if tag is None or tag in tags(cell)]
 
 
 def outputs(chapter):
@@ -33,3 +36,29 @@ def widget_cells(chapter):
     """The first code cell, the widgets, and the cells that they need."""
     first, *others = code_cells(chapter)
     return [first, *(cell for cell in others if tags(cell) & {"widget", "widget-needs"})]
+
+
+def in_reading_order():
+    summary = (ROOT / "notebooks/SUMMARY.md").read_text(encoding="utf-8")
+    return [ROOT / "notebooks" / name for name in re.findall(r"\((\w+\.ipynb)\)", summary)]
+
+
+def topic(chapter):
+    """The name of a chapter's checks and answers: kv_cache for 01_kv_cache.ipynb."""
+    return re.sub(r"^(primer_)?\d+_", "", chapter.stem)
+
+
+def right_answers(chapter):
+    """The source of each answer in tests/right_answers, by its name."""
+    path = ROOT / "tests/right_answers" / f"{topic(chapter)}.py"
+    nodes = ast.parse(path.read_text(encoding="utf-8")).body
+    return {node.name: ast.unparse(node) for node in nodes if hasattr(node, "name")}
+
+
+def each(chapters):
+    return pytest.mark.parametrize("chapter", chapters, ids=lambda path: path.stem)
+
+
+# The chapters whose later cells run the reader's code.
+DRIVEN = [chapter for chapter in CHAPTERS if code_cells(chapter, "choice")]
+each_notebook, each_chapter, each_driven_chapter = each(NOTEBOOKS), each(CHAPTERS), each(DRIVEN)

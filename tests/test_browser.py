@@ -16,7 +16,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from playwright.sync_api import expect, sync_playwright
 
 import run
-from tests.course import CHAPTERS, ROOT, each_chapter, tags, widget_cells
+from tests.course import CHAPTERS, ROOT, code_cells, each_chapter, tags, widget_cells
 from tests.sample_book import AWKWARD, AWKWARD_SHOWN, build
 from tutorial_code.teaching.execute import METADATA
 
@@ -92,7 +92,7 @@ def test_search_leads_to_a_chapter(page, site):
     expect(page.locator("main mark").first).to_have_text(re.compile("softmax", re.IGNORECASE))
 
 
-def test_math_is_typeset_code_is_highlighted_and_solutions_unfold(page, site):
+def test_math_is_typeset_code_is_highlighted_and_hints_unfold(page, site):
     page.goto((site / "00_the_loop.html").as_uri())
     above, below = (
         part.bounding_box() for part in page.locator("mfrac").first.locator("> *").all()
@@ -100,10 +100,10 @@ def test_math_is_typeset_code_is_highlighted_and_solutions_unfold(page, site):
     assert above["y"] + above["height"] <= below["y"]
     expect(page.locator("main > pre .hljs-keyword").first).to_be_visible()
 
-    solution = page.locator("details", has=page.get_by_text("Solution", exact=True)).first
-    expect(solution.locator("pre")).to_be_hidden()
-    solution.locator("summary").click()
-    expect(solution.locator("pre")).to_be_visible()
+    hint = page.locator("details", has=page.get_by_text("Hint", exact=True)).first
+    expect(hint.locator("p")).to_be_hidden()
+    hint.locator("summary").click()
+    expect(hint.locator("p")).to_be_visible()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -244,6 +244,41 @@ def test_moving_a_widget_changes_its_picture(lab, chapter):
         for control in others:
             move(control)
             lab.settle()
+
+
+def test_the_courses_version_is_folded_and_runs_all_the_same(lab):
+    chapter = CHAPTERS[0]
+    parts = [code_cells(chapter, tag)[0] for tag in ("exercise", "solution", "choice")]
+    lab.run(
+        [new_code_cell(c.source, metadata=c.metadata) for c in (code_cells(chapter)[0], *parts)]
+    )
+    stub, solution, choice = lab.page.locator(".jp-Notebook .jp-CodeCell").all()[-3:]
+    expect(stub.locator(".cm-content")).to_be_visible()
+    expect(solution.locator(".cm-content")).to_be_hidden()
+    expect(choice).to_contain_text("runs course_to_probabilities")
+    solution.get_by_text("# The course's version").click()
+    expect(solution.locator(".cm-content")).to_contain_text("def course_to_probabilities")
+
+
+def test_streamed_text_arrives_piece_by_piece(lab):
+    cells = code_cells(ROOT / "notebooks/05_stopping_and_streaming.ipynb")
+    last = max(index for index, cell in enumerate(cells) if "flush=True" in cell.source)
+    needed = [cell for cell in cells[: last + 1] if "figure" not in tags(cell)]
+    # Notes each state of the last cell's output. A short notebook keeps that cell on the screen.
+    lab.page.evaluate("""() => {
+        window.states = new Set();
+        window.watcher = new MutationObserver(() => {
+            const cell = document.querySelectorAll('.jp-Notebook .jp-CodeCell')[2];
+            window.states.add(cell?.querySelector('.jp-OutputArea-output')?.textContent ?? '');
+        });
+        window.watcher.observe(document.body, {childList: true, characterData: true, subtree: true});
+    }""")
+    before = "\n".join(cell.source for cell in needed[:-1])
+    lab.run([new_code_cell(f"%%capture\n{before}"), new_code_cell(needed[-1].source)])
+    whole = needed[-1].outputs[0].text
+    lab.page.wait_for_function("text => window.states.has(text)", arg=whole)
+    states = lab.page.evaluate("() => (window.watcher.disconnect(), [...window.states])")
+    assert len([state for state in states if state and whole.startswith(state)]) >= 5
 
 
 def test_awkward_tokens_are_readable_in_tables_and_widgets(lab):

@@ -1,4 +1,4 @@
-"""Each exercise's check accepts the chapter's solution, and neither its stub nor a wrong answer."""
+"""Each exercise's check accepts right answers, and neither its stub nor a wrong answer."""
 
 import ast
 import contextlib
@@ -8,11 +8,27 @@ import runpy
 
 import pytest
 
-from tests.course import CHAPTERS, ROOT, code_cells, each_chapter, read, tags
+from tests.course import (
+    CHAPTERS,
+    ROOT,
+    code_cells,
+    each_chapter,
+    each_driven_chapter,
+    read,
+    right_answers,
+    tags,
+    topic,
+)
+from tutorial_code.teaching.exercises.checking import OWNER
 
-
-def topic(chapter):
-    return chapter.stem.split("_", 1)[1]
+# No chapter sets these any more. Their checks stay, because readers' saved chapters call them.
+ONLY_IN_SAVED_CHAPTERS = {
+    "kv_cache": {"decode_attention", "append_doubling"},
+    "sampling": {"draw_top_k", "ban_repeats"},
+    "padding_bug": {"last_real_logits", "who_sees_whom"},
+    "batch_shrinking": {"places_to_keep", "to_full_batch"},
+    "stopping_and_streaming": {"forbid_early_stops", "unfinished_bytes"},
+}
 
 
 def checks(chapter):
@@ -24,29 +40,27 @@ def wrong_answers(chapter):
     return {name: value for name, value in names.items() if re.fullmatch(r"[^_]\w*__\w+", name)}
 
 
+def checked_name(cell):
+    call = re.search(r"(?m)^check\((\w+)\)\Z", cell.source)
+    assert call, f"this cell does not end with check(name):\n{cell.source}"
+    return call[1]
+
+
 def exercises(chapter):
     """Maps each exercise's name to the index of its stub cell."""
-    found = {}
-    for index, cell in enumerate(read(chapter).cells):
-        if "exercise" in tags(cell):
-            call = re.search(r"(?m)^check\((\w+)\)\Z", cell.source)
-            found[call[1] if call else f"cell {index} does not end with check(name)"] = index
-    return found
+    cells = enumerate(read(chapter).cells)
+    return {OWNER.sub("", checked_name(c)): index for index, c in cells if "exercise" in tags(c)}
 
 
-def namespace_with_stub(chapter, name):
-    """The imports and definitions above an exercise, then its stub cell. No model is loaded."""
-    *above, stub = read(chapter).cells[: exercises(chapter)[name] + 1]
+def namespace_after(chapter, index):
+    """The imports and definitions up to a cell, with the course's versions. No model is loaded."""
     namespace = {"__name__": "__main__"}
-    for cell in above:
-        if cell.cell_type != "code" or "exercise" in tags(cell):
-            continue
-        for node in ast.parse(cell.source).body:
+    for cell in read(chapter).cells[: index + 1]:
+        for node in ast.parse(cell.source).body if cell.cell_type == "code" else []:
             wanted = isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef)
-            if wanted or "library" in tags(cell):
+            if wanted or (isinstance(node, ast.Assign) and tags(cell) & {"library", "choice"}):
                 with contextlib.suppress(NameError):  # a default argument such as `model=model`
                     exec(ast.unparse(node), namespace)
-    exec(stub.source, namespace)
     return namespace
 
 
@@ -54,46 +68,60 @@ each_exercise = pytest.mark.parametrize(
     ("chapter", "name"),
     [pytest.param(c, name, id=f"{c.stem}-{name}") for c in CHAPTERS for name in exercises(c)],
 )
+each_check = pytest.mark.parametrize(
+    ("chapter", "name"),
+    [pytest.param(c, n, id=f"{c.stem}-{n}") for c in CHAPTERS for n in checks(c).exercises],
+)
 
 
 @each_chapter
 def test_a_chapter_has_three_exercises_and_no_spare_checks(chapter):
-    names = set(exercises(chapter))
-    assert len(names) >= 3
+    assert len(exercises(chapter)) >= 3
+    names = set(exercises(chapter)) | ONLY_IN_SAVED_CHAPTERS.get(topic(chapter), set())
     assert names == set(checks(chapter).exercises)
     assert names == {name.split("__")[0] for name in wrong_answers(chapter)}
 
 
 @each_chapter
 def test_the_stored_chapter_shows_its_exercises_untouched(chapter):
-    for cell in code_cells(chapter):
-        if "exercise" in tags(cell):
-            assert "not written yet" in cell.outputs[-1].text
+    for cell in code_cells(chapter, "exercise") + code_cells(chapter, "choice"):
+        assert "not written yet" in cell.outputs[-1].text
 
 
 @each_exercise
-def test_the_stub_is_reported_as_not_written(chapter, name):
-    namespace = namespace_with_stub(chapter, name)
+def test_an_exercise_is_a_hint_a_stub_the_courses_version_and_perhaps_a_choice(chapter, name):
+    index = exercises(chapter)[name]
+    task, stub, solution, after = read(chapter).cells[index - 1 : index + 3]
+    mine, course = checked_name(stub), checked_name(solution)
+    assert "<summary>Hint</summary>" in task.source
+    assert (mine, course) in [(f"my_{name}", f"course_{name}"), (f"My{name}", f"Course{name}")]
+    assert "solution" in tags(solution) and solution.source.startswith("# The course's version")
+    if "choice" in tags(after):
+        assert after.source == f"{name} = check.choose({mine}, {course})"
+
+
+@each_exercise
+def test_the_stub_is_not_written_and_the_courses_version_is_right(chapter, name):
+    index = exercises(chapter)[name]
+    namespace = namespace_after(chapter, index + 1)
     assert namespace["check"] is checks(chapter)
-    assert checks(chapter).verdict(name, namespace[name]).status == "untouched"
+    for cell, status in zip(read(chapter).cells[index:], ["untouched", "right"], strict=False):
+        verdict = checks(chapter).verdict(name, namespace[checked_name(cell)])
+        assert verdict.status == status, verdict.message
 
 
-@each_exercise
-def test_the_folded_solution_is_right(chapter, name):
-    folded = read(chapter).cells[exercises(chapter)[name] + 1]
-    assert "solution" in tags(folded), "the cell after a stub holds the hint and the solution"
-    parts = re.findall(
-        r"(?s)<details>\s*<summary>(.*?)</summary>\n\n(.*?)</details>", folded.source
-    )
-    assert [title for title, _ in parts] == ["Hint", "Solution"]
-
-    namespace = namespace_with_stub(chapter, name)
-    exec(re.search(r"(?s)```python\n(.*?)```", parts[1][1])[1], namespace)
-    verdict = checks(chapter).verdict(name, namespace[name])
-    assert verdict.status == "right", verdict.message
+@each_driven_chapter
+def test_right_answers_in_another_style_are_accepted(chapter):
+    answers = right_answers(chapter)
+    assert set(answers) >= set(map(checked_name, code_cells(chapter, "exercise")))
+    for name, source in answers.items():
+        namespace = {}
+        exec(f"import math, torch\n{source}", namespace)
+        verdict = checks(chapter).verdict(name, namespace[name])
+        assert verdict.status == "right", verdict.message
 
 
-@each_exercise
+@each_check
 def test_wrong_answers_are_caught_and_shown_their_input(chapter, name):
     answers = {k: v for k, v in wrong_answers(chapter).items() if k.startswith(f"{name}__")}
     assert answers

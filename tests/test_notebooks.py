@@ -8,11 +8,21 @@ import sys
 import nbformat
 import pytest
 
-from tests.course import CHAPTERS, ROOT, code_cells, each_chapter, outputs, read, tags, widget_cells
-from tests.library_cells import differences
-from tutorial_code.teaching.execute import METADATA
+from tests.course import (
+    CHAPTERS,
+    ROOT,
+    code_cells,
+    each_chapter,
+    each_notebook,
+    outputs,
+    read,
+    tags,
+    widget_cells,
+)
+from tests.library_cells import HEADING, differences
+from tutorial_code.teaching.execute import METADATA, cell_metadata
 
-TAGS = {"library", "exercise", "solution", "widget", "widget-needs"}
+TAGS = {"library", "exercise", "solution", "choice", "figure", "widget", "widget-needs"}
 MACHINE_PATH = re.compile(r"(?<![\w.:/-])/(home|Users|root|tmp|work|opt|usr|var)/|\b[A-Z]:\\\\")
 
 
@@ -28,19 +38,19 @@ def test_library_cells_match_the_library(chapter):
     assert not problems, "\n\n".join(problems)
 
 
-@each_chapter
+@each_notebook
 def test_a_cell_that_claims_to_be_from_the_library_is_tagged(chapter):
     for cell in code_cells(chapter):
-        assert "library" in tags(cell) or not cell.source.startswith("# From tutorial_code/")
+        assert "library" in tags(cell) or not HEADING.match(cell.source)
 
 
-@each_chapter
+@each_notebook
 def test_it_was_run_in_order_and_whole(chapter):
     counts = [cell.execution_count for cell in code_cells(chapter)]
     assert counts == list(range(1, len(counts) + 1))
 
 
-@each_chapter
+@each_notebook
 def test_no_cell_is_excused_from_nbval(chapter):
     for cell in read(chapter).cells:
         assert tags(cell) <= TAGS
@@ -48,26 +58,27 @@ def test_no_cell_is_excused_from_nbval(chapter):
         assert "[this machine]" not in cell.source or cell.cell_type == "markdown"
 
 
-@each_chapter
+@each_notebook
 def test_no_error_or_warning_is_stored(chapter):
     for output in outputs(chapter):
         assert output.output_type != "error", output.evalue
         assert output.get("name") != "stderr", output.text
 
 
-@each_chapter
+@each_notebook
 def test_nothing_of_the_machine_or_the_session_is_stored(chapter):
     notebook = read(chapter)
     nbformat.validate(notebook)
     advice = "run `python3 run.py notebooks`"
     assert notebook.metadata == METADATA, advice
-    assert all(set(cell.metadata) <= {"tags"} for cell in notebook.cells), advice
+    for cell in notebook.cells:
+        assert cell.metadata == cell_metadata(cell.metadata.get("tags", [])), advice
     text = re.sub(r'"image/png": "[^"]*"', "", json.dumps(notebook))
     assert "vnd.jupyter.widget" not in text, advice
     assert not MACHINE_PATH.search(text.replace("\\n", " "))
 
 
-@each_chapter
+@each_notebook
 def test_every_figure_is_a_small_png_with_alt_text(chapter):
     for output in outputs(chapter):
         images = [kind for kind in output.get("data", {}) if kind.startswith("image/")]
@@ -75,6 +86,13 @@ def test_every_figure_is_a_small_png_with_alt_text(chapter):
             assert images == ["image/png"]
             assert output.metadata.get("image/png", {}).get("alt"), "use show(figure, alt=...)"
             assert len(output.data["image/png"]) < 200_000
+
+
+@each_notebook
+def test_folded_code_says_what_it_is_and_proves_nothing(chapter):
+    for cell in code_cells(chapter, "figure"):
+        assert cell.source.startswith("# Code for the figure\n")  # all that JupyterLab shows of it
+        assert "assert " not in cell.source
 
 
 @each_chapter
@@ -127,6 +145,8 @@ GET = 'def get(self):\n    """The value.\n\n    Always."""\n    return self.valu
         ("LIMIT = 4\ndef double(x):\n    return 2 * x", "not in the library: LIMIT = 4"),
         ("class Box(Base):\n    def clear(self):\n        self.value = 0", "self.value = 0"),
         ("class Box:\n    def clear(self):\n        self.value = None", "+class Box:"),
+        ("def course_double(x):\n    return 2 * x\ncheck(course_double)", None),
+        ("def course_double(x):\n    return x + x", "+    return x + x"),
         ("import os", "defines no function"),
     ],
 )

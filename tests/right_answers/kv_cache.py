@@ -3,7 +3,7 @@
 import torch
 
 
-class MySimpleCache:
+class MyCache:
     def __init__(self, capacity):
         self.capacity = capacity
         self.keys = {}

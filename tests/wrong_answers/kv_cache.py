@@ -5,7 +5,7 @@ import torch
 from tutorial_code.minimal import Cache
 
 
-class SimpleCache__concatenates(Cache):
+class Cache__concatenates(Cache):
     def update(self, layer, k, v, positions):
         if layer in self.keys:
             k, v = torch.cat([self.keys[layer], k], 2), torch.cat([self.values[layer], v], 2)
@@ -13,19 +13,19 @@ class SimpleCache__concatenates(Cache):
         return k, v
 
 
-class SimpleCache__returns_every_slot(Cache):
+class Cache__returns_every_slot(Cache):
     def update(self, layer, k, v, positions):
         super().update(layer, k, v, positions)
         return self.keys[layer], self.values[layer]
 
 
-class SimpleCache__returns_only_the_new(Cache):
+class Cache__returns_only_the_new(Cache):
     def update(self, layer, k, v, positions):
         super().update(layer, k, v, positions)
         return k, v
 
 
-class SimpleCache__shares_one_tensor(Cache):
+class Cache__shares_one_tensor(Cache):
     def update(self, layer, k, v, positions):
         if layer not in self.keys:
             B, Hkv, _, D = k.shape
@@ -33,24 +33,24 @@ class SimpleCache__shares_one_tensor(Cache):
         return super().update(layer, k, v, positions)
 
 
-class SimpleCache__starts_afresh(Cache):
+class Cache__starts_afresh(Cache):
     def update(self, layer, k, v, positions):
         return Cache(self.capacity).update(layer, k, v, positions)
 
 
-class SimpleCache__ignores_the_layer(Cache):
+class Cache__ignores_the_layer(Cache):
     def update(self, layer, k, v, positions):
         return super().update(0, k, v, positions)
 
 
-class SimpleCache__takes_one_token_after_the_prefill(Cache):
+class Cache__takes_one_token_after_the_prefill(Cache):
     def update(self, layer, k, v, positions):
         if layer in self.keys:
             k, v, positions = k[:, :, -1:], v[:, :, -1:], positions[:, -1:]
         return super().update(layer, k, v, positions)
 
 
-class SimpleCache__is_one_slot_short(Cache):
+class Cache__is_one_slot_short(Cache):
     def __init__(self, capacity):
         super().__init__(capacity - 1)
 

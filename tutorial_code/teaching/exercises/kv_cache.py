@@ -63,7 +63,7 @@ def fill_cache(attempt: Attempt, k: Tensor, v: Tensor, chunks: list[int], hint: 
 
 
 @check.exercise
-def SimpleCache(attempt: Attempt) -> None:
+def Cache(attempt: Attempt) -> None:
     k = torch.tensor([1.0, 2, 3, 4, 5]).view(1, 1, 1, 5, 1)
     fill_cache(attempt, k, 10 * k, [2, 1, 1, 1], "A token's slot is its position.")
     k, v = torch.randn(2, 1, 2, 3, 11, 7)

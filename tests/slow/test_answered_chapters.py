@@ -1,0 +1,62 @@
+"""Run each chapter as a reader who has answered everything, and then run every cell again."""
+
+import ast
+import re
+import shutil
+
+from nbformat.v4 import new_code_cell, new_notebook
+
+from tests.course import PROJECT, ROOT, code_cells, each_driven_chapter, right_answers, tags
+from tutorial_code.teaching.execute import execute
+
+
+def answered(stub, answers):
+    """The stub's cell with a right answer, which notes when anything but a check calls it."""
+    name = re.search(r"check\((\w+)\)\Z", stub)[1]
+    tree = ast.parse(answers[name])
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.body[:0] = ast.parse(f"if not CHECKING: CALLED.add({name!r})").body
+    return f"import math, torch\n{ast.unparse(tree)}\ncheck({name})"
+
+
+def shown(cell):
+    """A cell's output as text, without the values that depend on the machine."""
+    text = "".join(output.get("text") or output.data["text/plain"] for output in cell.outputs)
+    return re.sub(r"(?m)^(\[this machine\][^:]*:).*", r"\1", text)
+
+
+@each_driven_chapter
+def test_right_answers_drive_the_chapter_and_any_cell_can_run_again(chapter):
+    originals, answers = code_cells(chapter), right_answers(chapter)
+    first = [
+        new_code_cell(answered(cell.source, answers) if "exercise" in tags(cell) else cell.source)
+        for cell in originals
+    ]
+    again = [new_code_cell(cell.source) for cell in first]
+    cells = [new_code_cell("CALLED = set()")]
+    for original, cell in zip(originals, first, strict=True):
+        checking = bool(tags(original) & {"exercise", "solution", "choice"})
+        cells += [new_code_cell(f"CHECKING = {checking}"), cell]
+    report = new_code_cell("print(*CALLED)")
+    # Backwards, each cell meets whatever the cells after it have left behind.
+    notebook = new_notebook(cells=[*cells, report, *reversed(again)])
+    execute(notebook, chapter.parent)
+    ran = {cell.id: shown(cell) for cell in notebook.cells}
+
+    for original, cell, repeat in zip(originals, first, again, strict=True):
+        assert ran[repeat.id] == ran[cell.id], cell.source
+        if "exercise" in tags(original):
+            assert ran[cell.id].startswith("✓")
+        if "choice" in tags(original):
+            mine = re.search(r"choose\((\w+),", cell.source)[1]
+            assert f"runs your code, {mine}." in ran[cell.id]
+            assert mine in ran[report.id].split(), f"no later cell calls {mine}"
+
+
+def test_the_projects_notebook_judges_the_readers_file(tmp_path):
+    (tmp_path / "notebooks").mkdir()
+    shutil.copy(ROOT / "tests/project_answers/modules.py", tmp_path / "mine.py")
+    notebook = new_notebook(cells=[new_code_cell(cell.source) for cell in code_cells(PROJECT)])
+    execute(notebook, tmp_path / "notebooks")
+    assert "mine.py passes every stage." in "".join(map(shown, notebook.cells))
