@@ -39,7 +39,7 @@ def parse(source):
 
 
 def is_glue(node):
-    """Imports, a check, and `Class.method = method`, which attaches a method that is shown alone."""
+    """Imports, a check, and `Class.method = method`, which attaches a method shown alone."""
     match node:
         case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Call(ast.Name("check"))):
             return True

@@ -271,13 +271,13 @@ def test_streamed_text_arrives_piece_by_piece(lab):
             const cell = document.querySelectorAll('.jp-Notebook .jp-CodeCell')[2];
             window.states.add(cell?.querySelector('.jp-OutputArea-output')?.textContent ?? '');
         });
-        window.watcher.observe(document.body, {childList: true, characterData: true, subtree: true});
+        watcher.observe(document.body, {childList: true, characterData: true, subtree: true});
     }""")
     before = "\n".join(cell.source for cell in needed[:-1])
     lab.run([new_code_cell(f"%%capture\n{before}"), new_code_cell(needed[-1].source)])
     whole = needed[-1].outputs[0].text
     lab.page.wait_for_function("text => window.states.has(text)", arg=whole)
-    states = lab.page.evaluate("() => (window.watcher.disconnect(), [...window.states])")
+    states = lab.page.evaluate("() => (watcher.disconnect(), [...window.states])")
     assert len([state for state in states if state and whole.startswith(state)]) >= 5
 
 

@@ -122,6 +122,11 @@ MISTAKES = {
         edited("w.float()", "w", "angles = rope_angles(", "return x; rope_angles("),
         ["float32"],
     ),
+    "bfloat16 weights in a float32 cache": (
+        LOGITS,
+        edited("w.float()", "w"),
+        ["with .float()", "mine.py, line"],
+    ),
     "worst token": (LOGITS, edited("argmax", "argmin"), ["Your logits are right", "00_the_loop"]),
     "prompt returned": (
         LOGITS,
@@ -172,6 +177,11 @@ MISTAKES = {
     ),
     "seeds ignored": (SAMPLING, edited(", generator=generator", ""), ["The same seed"]),
     "one seed for good": (SAMPLING, edited("_seed(seed)", "_seed(0)"), ["Different seeds"]),
+    "no seeds are all 0": (
+        SAMPLING,
+        edited("torch.randint(2**62, [len(prompts)]).tolist()", "[0] * len(prompts)"),
+        ["from one call to the next"],
+    ),
     "0 is no seed": (
         SAMPLING,
         edited("_seed(seed)", "_seed(seed or torch.randint(2**62, []).item())"),

@@ -123,7 +123,7 @@ class Model:
 
 # 2. Loading (primer 3)
 
-# Any other value of one of these fields of config.json calls for a model that is not the one above.
+# Any other value of one of these fields of config.json calls for code that we do not have.
 IMPLEMENTED = {
     "model_type": "llama",
     "hidden_act": "silu",

@@ -158,3 +158,11 @@ def append_doubling__always_copies(store, length, k):
 
 def append_doubling__loses_the_dtype(store, length, k):
     return write(store, length, k, doubled(store, length + k.shape[2]), torch.float32)
+
+
+class Cache__counts_for_itself(Cache):
+    def update(self, layer, k, v, positions):
+        held = self.__dict__.setdefault("held", {})
+        start = held.get(layer, 0)
+        held[layer] = start + k.shape[2]
+        return super().update(layer, k, v, positions - positions[0, 0] + start)

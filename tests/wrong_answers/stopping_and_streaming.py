@@ -188,3 +188,11 @@ def without_thoughts__toggles_on_either_tag(pieces):
         held = text[safe:]
         yield out if thinking else out + text[:safe]
     yield "" if thinking else held
+
+
+class Decoder__holds_only_one_mark(Decoder__holds_whole_text_too):
+    def add(self, token_id):
+        self.ids.append(token_id)
+        piece = self.decode(self.ids).removesuffix(BROKEN)[self.given :]
+        self.given += len(piece)
+        return piece

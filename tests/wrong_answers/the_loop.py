@@ -119,3 +119,17 @@ def text_log_probability__multiplies_first(logits, ids):
 
 def text_log_probability__adds_logits(logits, ids):
     return float(logits[range(len(ids) - 1), ids[1:]].sum())
+
+
+def generate_until__cuts_afterwards(model, prompt_ids, stop_id, max_new_tokens):
+    new = []
+    for _ in range(max_new_tokens):
+        new.append(next_id(model, prompt_ids + new))
+    return new[: new.index(stop_id) + 1] if stop_id in new else new
+
+
+def greedy__slices_from_minus_zero(model, prompt_ids, max_new_tokens):
+    ids = list(prompt_ids)
+    for _ in range(max_new_tokens):
+        ids.append(next_id(model, ids))
+    return ids[-max_new_tokens:]

@@ -24,7 +24,7 @@ class BatchModel(ToyModel):
     def __call__(self, ids: Tensor, positions: Tensor, cache: Any = None, keep: int = 1) -> Tensor:
         if torch.is_tensor(ids) and ids.numel() == 0:
             raise WrongAnswer("it calls the model on an empty batch. Stop when no row is left.")
-        if torch.is_tensor(ids) and ids.ndim == 2 and isinstance(cache, minimal.Cache):
+        if torch.is_tensor(ids) and ids.ndim == 2 and hasattr(cache, "capacity"):
             for stored in (*cache.keys.values(), *cache.values.values()):
                 if len(stored) != len(ids):
                     raise WrongAnswer(

@@ -157,7 +157,9 @@ def _where(error: Exception) -> str:
         if not any(map(Path(frame.filename).resolve().is_relative_to, NOT_THE_READERS))
     ]
     if not frames:
-        return "\nIt arose when the check used your result. Are its type and its shape right?"
+        return (
+            "\nAre the parameters still those of the stub, and the result's type and shape right?"
+        )
     # The first frame that is not ours is in the reader's cell. Deeper ones may be in other cells.
     *_, last = (frame for frame in frames if frame.filename == frames[0].filename)
     return f"\nIt arose at line {last.lineno} of your cell: {last.line}"

@@ -73,6 +73,13 @@ def Cache(attempt: Attempt) -> None:
     hint = "Here there are three layers. Each has tensors of its own, and gets the same positions."
     fill_cache(attempt, k, v, [5, 1, 3], hint)
 
+    cache, k = attempt(4), torch.tensor([1.0, 2]).view(1, 1, 2, 1)
+    attempt.last_call += ", given the keys 1 and 2 at positions 0 and 1, then 7 at position 1 again"
+    cache.update(0, k, k, torch.tensor([[0, 1]]))
+    keys, _ = cache.update(0, k[:, :, 1:] + 5, k[:, :, 1:], torch.tensor([[1]]))
+    hint = "A token's slot is its position. Take it from `positions`, not from a count of your own."
+    attempt.expect(keys.flatten().tolist(), [1.0, 7.0], what="the list of keys", hint=hint)
+
     model, ids, positions = ToyModel(), torch.randint(20, [3, 7]), torch.arange(7).repeat(3, 1)
     cache = attempt(16)
     attempt.last_call += ", as the cache of a small model that reads 4 tokens and then 3 singly"

@@ -94,6 +94,7 @@ def top_p_filter(attempt: Attempt) -> None:
             f"{told} The token that takes the sum past p stays too.": [1],
             f"{told} Add them up from the best one down, not in the order of the ids.": [0, 1, 2],
             "Those are the ranks that stay. Turn them back into ids with the sort's order.": [0, 1],
+            "The mask was sorted back wrongly. The way back is a scatter, not a gather.": [0, 2],
         },
     )
     expect_kept(attempt, logits + 5, 0.9, [0, 1, 3], f"{told} Get them with a softmax.")

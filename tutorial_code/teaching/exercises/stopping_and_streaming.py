@@ -1,6 +1,7 @@
 """The checks of chapter 5's exercises."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -17,6 +18,7 @@ def expect_text(
     steps: list[tuple[bytes, str]],
     hint: str,
     *,
+    errors: str = "replace",
     left: str = "",
     strip: str = "",
 ) -> None:
@@ -24,7 +26,8 @@ def expect_text(
     tokens = [*prompt, *(token for token, _ in steps)]
 
     def decode(ids: list[int]) -> str:
-        return b"".join(tokens[i] for i in ids).decode(errors="replace").removeprefix(strip)
+        text = b"".join(tokens[i] for i in ids).decode(errors=errors)
+        return re.sub("[\udc80-\udcff]", "\ufffd", text).removeprefix(strip)
 
     prompt_ids = list(range(len(prompt)))
     given = list(prompt_ids)
@@ -78,6 +81,13 @@ def Decoder(attempt: Attempt) -> None:
         [(b"\xc3", ""), (b"b", "\ufffdb"), (b"c\xe6", "c")],
         "A mark \ufffd with text after it will never be a character. Only those at the end wait.",
         left="\ufffd",
+    )
+    expect_text(
+        attempt,
+        [b"a"],
+        [(b"\xe6", ""), (b"\x9d", ""), (b"\xb1", "東")],
+        "Some tokenizers give a mark for each byte of an unfinished character. All of them wait.",
+        errors="surrogateescape",
     )
     hint = (
         "Like SentencePiece's, this decode drops a space at the start of its text. So decode a "
@@ -144,6 +154,7 @@ def until_stop(attempt: Attempt) -> None:
         )
 
     end = ["END"]
+    expect(["a", "b"], end, ["a", "b", ""], "Nothing is held here. Beware: text[:-0] is empty.")
     expect(["a", "bENDc", "d"], end, ["a", "b"], "Yield what lies before the stop string, and end.")
     expect(["aE", "N", "Db", "c"], end, ["a", "", ""], "Hold back what may start a stop string.")
     expect(["aEN", "Tb"], end, ["a", "ENTb", ""], "Release held text once it cannot be a stop.")

@@ -72,7 +72,7 @@ def expect_whole_text(attempt: Attempt, model: ToyModel, text: list[int]) -> Non
 def to_probabilities(attempt: Attempt) -> None:
     def probabilities(logits: torch.Tensor) -> Any:
         with attempt.without("softmax", "log_softmax", "softmin", "safe_softmax", "cross_entropy"):
-            return attempt(logits.clone())
+            return call(attempt, logits=logits)
 
     logits = torch.tensor([2.0, 1.0, -1.0])
     attempt.expect(
@@ -108,6 +108,7 @@ def greedy(attempt: Attempt) -> None:
     if got != text[:8]:
         expect_whole_text(attempt, model, PROMPT + text)
     expect_new_ids(attempt, got, PROMPT, text, 8)
+    attempt.expect(attempt(counting_model, [1, 2], 0), [], hint="Beware: ids[-0:] is every id.")
 
 
 @check.exercise
@@ -145,10 +146,15 @@ def generate_until(attempt: Attempt) -> None:
     model, text = ToyModel(), continuation(PROMPT, 8)
     stop_id = list(dict.fromkeys(text))[-1]  # of all its tokens, the last to turn up
     want = text[: text.index(stop_id) + 1]
-    got = attempt(model, list(PROMPT), stop_id=stop_id, max_new_tokens=10)
+    got = attempt(model, list(PROMPT), stop_id=stop_id, max_new_tokens=20)
     if got != want:
         expect_whole_text(attempt, model, PROMPT + want)
     attempt.expect(got, want, hint="Each step adds the id whose logit is the largest.")
+    attempt.require(
+        len(model.calls) <= len(want) + 1,
+        f"the result is right, but it called the model {len(model.calls)} times for {len(want)} "
+        "tokens. Leave the loop as soon as the stop id comes.",
+    )
 
 
 @check.exercise

@@ -57,6 +57,8 @@ def explain_error(error: BaseException, path: Path) -> list[str]:
         what = "Your code waited for input, and the judge has none to give."
     else:
         what = f"That raised {type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
+    if "BFloat16" in str(error):
+        what += "\nThe weights are stored in bfloat16. Convert them with .float() as you load them."
     # With no line of the reader's in the traceback, the arguments did not fit the function.
     return [what, *(trail(lines) or [SIGNATURES])]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from .blame import enclosing_while, lines_in_dump, trail
-from .failure import Failure
+from .failure import ATTENTION, CACHE, MODEL, POSITIONS, Failure
 from .stages import STAGES
 
 MARK = "\x00judge:"  # starts each line that is the child's own, and not a print of the reader's
@@ -56,6 +56,8 @@ def judge(path: str | os.PathLike[str], *, patience: float = 20) -> Report:
                 # An empty chapter means that the fault is not the reader's.
                 if chapter := stage.chapter if failure.chapter is None else failure.chapter:
                     say(f"The chapter to reread is {chapter}.", indent=2)
+                    if chapter in (ATTENTION, POSITIONS, MODEL):
+                        say(f"If you skipped the primer, {CACHE} shows the whole model.", indent=2)
                 return Report(passed, stage.name)
             say(f"{heading}: passed")
             say(reward, indent=2)

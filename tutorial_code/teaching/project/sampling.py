@@ -73,10 +73,12 @@ def check_seeds(answer: Answer) -> None:
                 f"and the next gave {second}.",
                 hint,
             )
-    if len(set(answer.generate([PROMPT], LENGTH, temperature=1.0)[0])) == 1:
+    first, second = (answer.generate([PROMPT], LENGTH, temperature=1.0)[0] for _ in range(2))
+    if first == second or len(set(first)) == 1:
         raise answer.fail(
-            f"The ids should vary, but all {LENGTH} of them are the same.",
-            "Without seeds it should still sample, from seeds of its own choice.",
+            "The ids should vary, within a call and from one call to the next, but they do not.",
+            "Without seeds it should still sample, from new random seeds at each call. A "
+            "torch.Generator that was never seeded always starts alike.",
         )
 
 

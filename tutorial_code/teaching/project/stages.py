@@ -121,7 +121,8 @@ def explain_padding(call: Greedy) -> str:
     if call.saw_nan():
         return (
             f"{start}, and there is NaN in your logits. Softmax gives that for a pad that may see "
-            "no key, and it spreads from there. Let each pad see something."
+            "no key, so let each pad see something. A cache from torch.empty can hold NaN too, so "
+            "start it from zeros."
         )
     if all(step > 0 for _, step, _ in call.wrong):
         return (
