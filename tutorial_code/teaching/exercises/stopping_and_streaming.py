@@ -42,7 +42,7 @@ def expect_text(
             what="the last result",
             slips={
                 "Return only what is new: neither the prompt nor text already given out.": so_far,
-                "Hold back the mark \ufffd at the end, as it may yet become a character.": want
+                "Hold back every \ufffd at the end, as they may yet become a character.": want
                 + "\ufffd",
             },
             hint=hint,

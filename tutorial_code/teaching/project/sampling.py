@@ -78,7 +78,8 @@ def check_seeds(answer: Answer) -> None:
         raise answer.fail(
             "The ids should vary, within a call and from one call to the next, but they do not.",
             "Without seeds it should still sample, from new random seeds at each call. A "
-            "torch.Generator that was never seeded always starts alike.",
+            "torch.Generator that was never seeded always starts alike, so take a seed from "
+            "torch.randint.",
         )
 
 

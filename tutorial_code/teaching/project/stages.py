@@ -58,7 +58,8 @@ def explain_logits(call: Greedy) -> tuple[str, str]:
     if len(prompt) > 1:
         return (
             "A prompt of one token was right, so look at how tokens meet: the queries and keys, "
-            "RoPE, the causal mask, and how the heads are split and joined.",
+            "RoPE (which is in primer 2, and leaves the values alone), the causal mask, and how "
+            "the heads are split and joined.",
             ATTENTION,
         )
     return (
