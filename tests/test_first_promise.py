@@ -69,7 +69,7 @@ def test_generate(tiny_model, letters, family, backend, request_, data):
     model, (suffixes, own, shared) = tiny_model(family, backend=backend), request_
     shared["tokenizer"] = letters
     prefix, prompts = None, suffixes
-    for _ in range(data.draw(st.integers(0, 2), "prefix layers")):
+    for _ in range(data.draw(st.integers(0, 2), label="prefix layers")):
         count = len(prefix) if prefix else data.draw(st.integers(1, 3))
         pieces = [data.draw(ids) for _ in range(count)]
         prefix = prefill(model, pieces, prefix=prefix, prefill_chunk=data.draw(chunks))
