@@ -18,9 +18,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tutorial_code import Sampling, cli_job, generate, load
+from tutorial_code import Sampling, generate, load
+from tutorial_code.cli import job as cli_job
 from tutorial_code.cli import main
-from tutorial_code.cli_arguments import DEFAULT_MODEL
+from tutorial_code.cli.arguments import DEFAULT_MODEL
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tutorial_code"]

@@ -4,6 +4,7 @@ import ast
 import functools
 import graphlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -244,16 +245,33 @@ def test_imports_point_one_way():
     graphlib.TopologicalSorter(library).prepare()  # raises on a cycle
     del library["__init__"]
 
-    loops = {"generation", "continuous", "speculative"}
-    command_line = {module for module in library if module.startswith("cli")} | {"__main__"}
+    command_line = {module for module in library if module.startswith("cli.")} | {"__main__"}
     for module, imported in library.items():
         if module in ("minimal", "cache", "sampling", "padding", "stopping"):
             assert not imported, module
         if module.startswith("models."):
-            assert imported.isdisjoint({*loops, "runner", "rows"}), module
+            assert imported.isdisjoint({"generation", "runner", "rows"}), module
         if module not in command_line:
             assert imported.isdisjoint(command_line), module
-        if not module.startswith("hf_"):
-            assert "hf_bridge" not in imported, module
-        if module in (*loops, "runner", "rows"):  # They know a model only by its protocol.
-            assert imported.isdisjoint({"models.llama", "models.gpt2", "models.loading"}), module
+        assert imported.isdisjoint({"minimal", "hf_bridge"}), module
+
+
+def files_in_table(heading):
+    """The modules that the table under this heading of the architecture page names."""
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    cells = " ".join(re.findall(r"^\|([^|]*)\|", section, re.MULTILINE))
+    paths = [path for name in re.findall("`(.*?)`", cells) for path in PACKAGE.glob(name)]
+    return {".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in paths}
+
+
+def test_the_core_is_what_the_docs_say_and_imports_no_extension():
+    core, waiting = set(), {"generation"}
+    while waiting:
+        core |= waiting
+        waiting = set().union(*map(ours, waiting)) - core
+    assert core == files_in_table("The core")
+
+    library = {module for module in imports() if not module.startswith("teaching.")}
+    entries = {"__init__", "__main__", "models.__init__", "minimal"}
+    assert library - core - entries == files_in_table("Extensions")

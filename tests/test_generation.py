@@ -1,6 +1,8 @@
+import bdb
 import copy
 import inspect
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -20,8 +22,10 @@ from tutorial_code import (
     generate_continuous,
     generate_speculative,
     stream,
+    stream_continuous,
     to_tensors,
 )
+from tutorial_code.options import Options
 
 A, B, C = "My dog", "The old lighthouse at the end of the pier was", "One, two, three,"
 COMMA = 11
@@ -184,14 +188,41 @@ def test_finished_rows_leave_the_forward_pass_and_prefill_comes_in_chunks():
         assert model.calls == [(3, 2), (3, 2), (3, 1), *steps]
 
 
-def test_memory_follows_the_tokens_asked_for():
-    class Spy(Scripted):
-        def forward(self, ids, positions, cache=None, keep=1):
-            self.capacity = cache.capacity
-            return super().forward(ids, positions, cache, keep)
+class Spy(Scripted):
+    """Notes the size of the cache in each call: its rows, and the slots of each."""
 
+    def __init__(self, script):
+        super().__init__(script)
+        self.sizes = []
+
+    def forward(self, ids, positions, cache=None, keep=1):
+        self.sizes.append((len(cache.lengths), cache.capacity))
+        return super().forward(ids, positions, cache, keep)
+
+
+def test_memory_is_no_more_than_the_tokens_asked_for_need():
     generate(model := Spy([5]), [3, 3], max_new_tokens=4)
-    assert model.capacity == 6
+    assert set(model.sizes) == {(1, 6)}
+
+
+@pytest.mark.parametrize("loop", [generate, generate_speculative])
+def test_memory_follows_the_tokens_made(loop):
+    (row,) = loop(model := Spy([5] * 499 + [EOS]), [3], max_new_tokens=9000)
+    assert len(row.token_ids) == 500
+    assert 500 <= model.sizes[-1][1] <= 750
+    assert len(set(model.sizes)) <= 6  # each growth copies the cache
+
+
+def test_short_rows_get_no_room_for_a_long_one():
+    generate(model := Spy([5]), [[3] * 10] * 63 + [[3] * 2000], max_new_tokens=2)
+    assert set(model.sizes) == {(63, 74), (1, 2002)}
+
+
+def test_a_cache_that_grows_keeps_its_keys():
+    model, prompts = tiny.hf_model(max_position_embeddings=400), [[5, 6, 7], [8]]
+    options = {"max_new_tokens": [160, 100], "ignore_eos": True}
+    slow = generate(model, prompts, use_cache=False, **options)
+    assert_same(generate(model, prompts, **options), slow)
 
 
 @every_loop
@@ -201,6 +232,29 @@ def test_a_cache_that_cannot_fit_is_refused(loop):
     with pytest.raises(MemoryError, match="GiB"):
         loop(model, [3, 3])
     assert model.calls == []
+
+
+def test_a_job_that_is_sure_not_to_fit_is_refused_and_one_that_may_stop_early_is_tried(monkeypatch):
+    monkeypatch.setattr("tutorial_code.memory._available", lambda device: 2**40)
+    model, prompts = Scripted([5, EOS]), [[3]] * 4
+    model.cache_bytes_per_token = 2**30  # so there is room for 1,024 tokens
+    for loop in (generate, generate_speculative):
+        for options in ({"ignore_eos": True}, {"min_new_tokens": 900}):
+            with pytest.raises(MemoryError, match="3,604 tokens"):
+                loop(model, prompts, max_new_tokens=900, **options)
+    assert model.calls == []
+    assert [row.token_ids for row in generate(model, prompts, max_new_tokens=900)] == [[5, EOS]] * 4
+
+
+def test_a_cache_that_cannot_grow_says_so(monkeypatch):
+    model, room = Scripted([5]), [2**40]
+    model.cache_bytes_per_token = 2**30
+    monkeypatch.setattr("tutorial_code.memory._available", lambda device: room[0])
+    events = stream(model, [3], max_new_tokens=900)
+    next(events)
+    room[0] = 0
+    with pytest.raises(MemoryError, match="GiB"):
+        list(events)
 
 
 def test_logprobs_before_and_after_processing(tiny_model):
@@ -307,7 +361,50 @@ def test_bad_arguments_are_named_before_any_model_call(loop, options, error, mes
 def test_a_stream_checks_its_arguments_before_it_is_read():
     with pytest.raises(ValueError, match="max_new_tokens"):
         stream(Scripted([5]), [3], max_new_tokens=-1)
-    assert inspect.signature(stream).parameters == inspect.signature(generate).parameters
+
+
+@pytest.mark.parametrize(
+    ("loop", "streamed"), [(generate, stream), (generate_continuous, stream_continuous)]
+)
+def test_a_loop_passes_every_argument_to_its_stream(loop, streamed, monkeypatch):
+    parameters = inspect.signature(loop).parameters
+    assert parameters == inspect.signature(streamed).parameters
+    given, received = {name: object() for name in parameters}, {}
+
+    def receive(model, prompts, **options):
+        received.update(model=model, prompts=prompts, **options)
+        return []
+
+    monkeypatch.setattr(inspect.getmodule(loop), streamed.__name__, receive)
+    loop(**given)
+    assert received == given
+
+
+def test_every_loop_has_the_defaults_of_generate():
+    public = inspect.signature(generate).parameters
+    shared = [p for p in inspect.signature(Options).parameters.values() if p.kind == p.KEYWORD_ONLY]
+    assert shared
+    assert shared == [public[parameter.name] for parameter in shared]
+
+
+@every_loop
+def test_a_call_can_be_stepped_through_in_a_debugger(loop):
+    """A debugger reads each frame's variables, and adds those that its user sets."""
+
+    class Stepper(bdb.Bdb):
+        def user_line(self, frame):
+            if "tutorial_code" in frame.f_code.co_filename:
+                frame.f_locals["my_note"] = 1
+                visited.add(frame.f_code.co_name)
+            self.set_step()
+
+    visited, model, tracer = set(), Scripted([5, EOS]), sys.gettrace()
+    try:
+        rows = Stepper().runcall(loop, model, [[3], [4]])
+    finally:
+        sys.settrace(tracer)
+    assert [row.token_ids for row in rows] == [[5, EOS]] * 2
+    assert {loop.__name__, "append"} <= visited
 
 
 def test_a_model_off_the_protocol_is_told_what_it_lacks():
@@ -350,6 +447,35 @@ def test_decode_step_by_hand(tiny_model):
     assert torch.stack(made, 1).tolist() == [row.token_ids for row in expected]
     with pytest.raises(ValueError, match="1 ids for 2"):
         decode_step(tiny_model(), cache, [5])
+
+
+@pytest.mark.parametrize("subclass", [True, False])
+def test_decode_step_takes_a_readers_own_cache(tiny_model, subclass):
+    class Mine(KVCache if subclass else object):
+        def __init__(self):
+            self.lengths, self.held = [0], {}
+
+        def update(self, layer, k, v, positions):
+            self.lengths = [int(positions.max()) + 1]
+            self.held.setdefault(layer, []).append(torch.stack([k, v]))
+            return tuple(torch.cat(self.held[layer], 3))
+
+    mine, ours = Mine(), KVCache(1, 3)
+    for token in (5, 6, 7):
+        torch.testing.assert_close(*(decode_step(tiny_model(), c, [token]) for c in (mine, ours)))
+    assert [len(entries) for entries in mine.held.values()] == [3, 3]
+
+
+@every_loop
+def test_a_model_may_hand_the_cache_positions_of_its_own(tiny_model, loop):
+    class OneColumnAtATime(Scripted):
+        def forward(self, ids, positions, cache=None, keep=1):
+            columns = zip(ids.split(1, 1), positions.split(1, 1), strict=True)
+            return torch.cat([tiny_model()(*column, cache) for column in columns], 1)[:, -keep:]
+
+    prompts, options = [tiny.random_ids(9), [5, 6]], {"max_new_tokens": 4}
+    expected = generate(tiny_model(), prompts, **options)
+    assert_same(loop(OneColumnAtATime([0]), prompts, **options), expected)
 
 
 def test_to_tensors():

@@ -68,7 +68,7 @@ def test_the_prefix_is_not_computed_again():
 def test_select_and_extend_change_nothing(tiny_model):
     model = tiny_model("mistral")
     prefix = prefill(model, [[5, 6, 7], [8]])
-    keys, logits = prefix._cache.keys[1].clone(), prefix.logits.clone()
+    before, logits = generate(model, [[4], [4]], prefix=prefix), prefix.logits.clone()
     longer = prefill(model, [[9], [], [10, 11]], prefix=prefix.select([1, 0, 0]))
     events = stream(model, [[], [4]], prefix=prefix)
     next(events)
@@ -77,7 +77,7 @@ def test_select_and_extend_change_nothing(tiny_model):
     expected = prefill(model, longer.prompt_ids).logits
     torch.testing.assert_close(longer.logits, expected, atol=1e-4, rtol=0)
     assert torch.equal(prefix.select([1, 0]).logits, logits.flip(0))
-    assert torch.equal(prefix._cache.keys[1], keys)
+    assert generate(model, [[4], [4]], prefix=prefix) == before  # to the last bit
     assert prefix._cache.lengths == [3, 1]
 
 

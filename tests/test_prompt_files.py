@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from tutorial_code.prompt_files import PromptFile, open_prompts
+from tutorial_code.cli.prompt_files import PromptFile, open_prompts
 
 TEXT = "My dog\nCafé 🦒\n阁角\n"
 TEXT_PROMPTS = ["My dog", "Café 🦒", "阁角"]

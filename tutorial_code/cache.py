@@ -1,4 +1,4 @@
-"""A preallocated key/value cache (chapter 1). This file needs only torch.
+"""The key/value cache (chapter 1), and what all caches have in common. This file needs only torch.
 
 One rule keeps it simple: a token's slot is its position. A pad has position -1 and is never
 stored, so a row has no holes and there is no mask to carry along.
@@ -6,11 +6,14 @@ stored, so a row has no holes and there is no mask to carry along.
 Shapes: B rows, Hkv key/value heads, T tokens in this call, S slots, D head size.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from typing import Self
 
 import torch
 from torch import Tensor
+
+Allocate = Callable[[Tensor, Sequence[int]], Tensor]  # (like, shape) -> zeros of that shape
 
 
 def cache_bytes(layers: int, kv_heads: int, head_dim: int, tokens: int, dtype: torch.dtype) -> int:
@@ -25,45 +28,37 @@ def fill_gaps(keep: list[bool]) -> list[int]:
     return [row if keep[row] else movers.pop() for row in range(count)]
 
 
-class KVCache:
-    """Keys and values for `rows` sequences of up to `capacity` tokens each.
+def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
+    # Zeros, because attention multiplies unused slots by 0, and 0 * NaN is NaN. Outside inference
+    # mode, because a tensor that is made in that mode can only be written to in that mode.
+    with torch.inference_mode(False):
+        return like.new_zeros(shape)
 
-    A layer's memory is allocated at its first write, which shows its heads, dtype and device.
-    `lengths[b]` is the number of tokens that row b holds, and so the position of its next one.
-    """
 
-    def __init__(self, rows: int, capacity: int) -> None:
-        if rows < 0 or capacity < 0:
-            raise ValueError(f"rows and capacity cannot be negative, got {rows} and {capacity}")
-        self.capacity = capacity
-        self.lengths = [0] * rows
-        self.keys: dict[int, Tensor] = {}  # layer -> [B, Hkv, capacity, D]
-        self.values: dict[int, Tensor] = {}
-        # A trace puts its stopwatch here, since allocation happens inside the first forward pass.
-        self._timer: Callable[[], AbstractContextManager[object]] = nullcontext
-        self._positions: Tensor | None = None
-        self._layer = 0
+class BaseCache(ABC):
+    """What a loop may ask of any cache. A new kind supplies `plan`, `select` and `reorder`."""
+
+    lengths: list[int]  # by row: how many tokens it holds, and so the position of its next one
+
+    @abstractmethod
+    def plan(self, rows: Sequence[int], positions: Tensor) -> "Slots":
+        """Work out, once for all layers, where these rows' tokens at positions [B, T] will go."""
+
+    @abstractmethod
+    def select(self, rows: Iterable[int]) -> Self:
+        """A copy that holds these rows. Name a row twice to branch it."""
+
+    @abstractmethod
+    def reorder(self, rows: Iterable[int]) -> None:
+        """`select`, in place: row i becomes what row `rows[i]` was."""
+
+    def groups(self) -> list[list[int]]:
+        """The rows that may go into one `plan` together. In most caches, all of them may."""
+        return [list(range(len(self.lengths)))]
 
     def update(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Store k and v [B, Hkv, T, D] at positions [B, T].
-
-        Returns views [B, Hkv, S, D] of the slots up to the highest of the positions.
-        """
-        if positions is not self._positions or layer <= self._layer:
-            self._check_kind(layer, k, v)  # these two once per forward pass, not once per layer
-            self._plan(positions)
-        self._layer = layer
-        if layer not in self.keys:
-            self._allocate(layer, k, v)
-        keys, values = self.keys[layer], self.values[layer]
-        if self._real is None:
-            keys.scatter_(2, self._slots.expand_as(k), k)
-            values.scatter_(2, self._slots.expand_as(v), v)
-        else:
-            rows, columns = self._real
-            keys[rows, :, self._slots] = k[rows, :, columns]
-            values[rows, :, self._slots] = v[rows, :, columns]
-        return keys.narrow(2, 0, self._end), values.narrow(2, 0, self._end)
+        """`Slots.update` on all rows, for code that calls a model by itself and made no plan."""
+        return self.plan(range(len(self.lengths)), positions).update(layer, k, v, positions)
 
     def rewind(self, lengths: int | Sequence[int]) -> None:
         """Forget all but the first `lengths` tokens of each row. Later writes replace the rest."""
@@ -74,36 +69,147 @@ class KVCache:
             raise ValueError(f"cannot rewind rows of lengths {self.lengths} to {lengths}")
         self.lengths = new
 
-    def select(self, rows: Iterable[int], *, capacity: int | None = None) -> "KVCache":
-        """A copy that holds these rows. Name a row twice to branch it."""
-        rows = self._checked(rows)
-        copy = KVCache(len(rows), self.capacity if capacity is None else capacity)
-        copy.lengths = [self.lengths[row] for row in rows]
-        used = max(copy.lengths, default=0)
-        if used > copy.capacity:
-            raise ValueError(f"capacity={capacity} cannot hold a row of {used} tokens")
-        for layer in self.keys:
-            copy._allocate(layer, self.keys[layer], self.values[layer])
-            copy.keys[layer][:, :, :used] = self.keys[layer][rows, :, :used]
-            copy.values[layer][:, :, :used] = self.values[layer][rows, :, :used]
-        return copy
-
     def drop(self, rows: Iterable[int]) -> list[int]:
         """Remove these rows in place, copying at most one other row for each.
 
         The rest may change places: row i is afterwards what row `result[i]` was before.
         """
-        dropped = set(self._checked(rows))
+        dropped = set(self.check_rows(rows))
         order = fill_gaps([row not in dropped for row in range(len(self.lengths))])
         if dropped:
-            moves = [(new, old, self.lengths[old]) for new, old in enumerate(order) if new != old]
-            for store in (self.keys, self.values):
-                for layer, tensor in store.items():
-                    for new, old, used in moves:
-                        tensor[new, :, :used] = tensor[old, :, :used]
-                    store[layer] = tensor[: len(order)]
-            self.lengths = [self.lengths[row] for row in order]
+            self.reorder(order)
         return order
+
+    def check_rows(self, rows: Iterable[int]) -> list[int]:
+        """Row numbers, from a list or a tensor, as a list."""
+        rows, count = rows.tolist() if hasattr(rows, "tolist") else list(rows), len(self.lengths)
+        if any(type(row) is not int or not 0 <= row < count for row in rows):
+            raise ValueError(f"rows must be indices below {count}, got {rows}")
+        return rows
+
+
+class Slots(ABC):
+    """Where one forward pass puts its keys and values. A loop gives this to the model as `cache`.
+
+    Making one checks the positions and changes nothing. The first `update` lengthens the rows.
+    """
+
+    def __init__(self, cache: BaseCache, rows: Sequence[int], positions: Tensor) -> None:
+        self.cache, self.rows, self.positions = cache, list(rows), positions
+        if positions.ndim != 2 or len(positions) != len(self.rows):
+            shape = list(positions.shape)
+            raise ValueError(f"positions has shape {shape}; the cache has {len(self.rows)} rows")
+        self.new_lengths = list(cache.lengths)
+        self.end = 1  # S: the highest position, plus one
+        self.has_pads = False
+        for row, given in zip(self.rows, positions.tolist(), strict=True):
+            real = [position for position in given if position >= 0]
+            self.has_pads |= len(real) < len(given)
+            if not real:
+                continue
+            held = cache.lengths[row]
+            if real[0] > held or real != list(range(real[0], real[-1] + 1)):
+                raise ValueError(
+                    f"row {row} holds {held} tokens, so positions {real} would leave a hole"
+                )
+            self.new_lengths[row] = real[-1] + 1
+            self.end = max(self.end, real[-1] + 1)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.cache.lengths[row] for row in self.rows]
+
+    def update(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Store k and v [B, Hkv, T, D]. Returns the rows' keys and values, each [B, Hkv, S, D]."""
+        if positions is not self.positions:  # the model made its own, which need their own plan
+            return self.cache.plan(self.rows, positions).update(layer, k, v, positions)
+        keys, values = self.write(layer, k, v)
+        self.cache.lengths = self.new_lengths
+        return keys, values
+
+    @abstractmethod
+    def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The part of `update` that depends on how the cache lays out its memory."""
+
+
+class KVCache(BaseCache):
+    """Keys and values for `rows` sequences of up to `capacity` tokens each, side by side.
+
+    A layer's memory is allocated at its first write, which shows its heads, dtype and device.
+    """
+
+    def __init__(self, rows: int, capacity: int, *, allocate: Allocate = zeros) -> None:
+        if rows < 0 or capacity < 0:
+            raise ValueError(f"rows and capacity cannot be negative, got {rows} and {capacity}")
+        self.capacity, self._allocate = capacity, allocate
+        self.lengths = [0] * rows
+        self.keys: dict[int, Tensor] = {}  # layer -> [B, Hkv, capacity, D]
+        self.values: dict[int, Tensor] = {}
+
+    def plan(self, rows: Sequence[int], positions: Tensor) -> "DenseSlots":
+        return DenseSlots(self, rows, positions)
+
+    def select(self, rows: Iterable[int], *, capacity: int | None = None) -> "KVCache":
+        rows = self.check_rows(rows)
+        copy = KVCache(len(rows), self.capacity if capacity is None else capacity)
+        for new, old in enumerate(rows):
+            copy.copy_row(new, self, old)
+        return copy
+
+    def reorder(self, rows: Iterable[int]) -> None:
+        rows = self.check_rows(rows)
+        if len(rows) > len(self.lengths):  # the tensors are too small for that
+            copy = self.select(rows)
+            self.lengths, self.keys, self.values = copy.lengths, copy.keys, copy.values
+            return
+        moves = [(new, old, self.lengths[old]) for new, old in enumerate(rows) if new != old]
+        for store in (self.keys, self.values):
+            for layer, tensor in store.items():
+                # Read all before writing any, as two rows may be changing places.
+                moving = [(new, used, tensor[old, :, :used].clone()) for new, old, used in moves]
+                for new, used, content in moving:
+                    tensor[new, :, :used] = content
+                store[layer] = tensor[: len(rows)]
+        self.lengths = [self.lengths[row] for row in rows]
+
+    def grow(self, capacity: int) -> None:
+        """Make room for at least `capacity` tokens in each row, and keep what the rows hold."""
+        if capacity <= self.capacity:
+            return
+        for store in (self.keys, self.values):
+            for layer, old in store.items():
+                B, Hkv, _, D = old.shape
+                new = self._allocate(old, (B, Hkv, capacity, D))
+                new[:, :, : self.capacity] = old[:, :, : self.capacity]
+                store[layer] = new
+        self.capacity = capacity
+
+    def copy_row(self, row: int, source: "KVCache", source_row: int) -> None:
+        """Make one of our rows a copy of a row of another cache."""
+        used = source.lengths[source_row]
+        if used > self.capacity:
+            raise ValueError(f"capacity={self.capacity} cannot hold a row of {used} tokens")
+        for layer, k in source.keys.items():
+            v = source.values[layer]
+            keys, values = self.tensors(layer, k, v)
+            keys[row, :, :used] = k[source_row, :, :used]
+            values[row, :, :used] = v[source_row, :, :used]
+        self.lengths[row] = used
+
+    def tensors(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values, which must be of the same kind as k and v."""
+        if layer not in self.keys:
+            shape = (len(self.lengths), k.shape[1], self.capacity)
+            self.keys[layer] = self._allocate(k, (*shape, k.shape[3]))
+            self.values[layer] = self._allocate(v, (*shape, v.shape[3]))
+        for held, new in ((self.keys[layer], k), (self.values[layer], v)):
+            if _kind(held) != _kind(new):
+                words = "{} heads of size {} in {} on {}".format
+                raise ValueError(
+                    f"the cache holds {words(*_kind(held))}, but got {words(*_kind(new))}: "
+                    "was it filled by another model, or under another autocast setting?"
+                )
+        return self.keys[layer], self.values[layer]
 
     @property
     def nbytes(self) -> int:
@@ -111,51 +217,43 @@ class KVCache:
         tensors = (*self.keys.values(), *self.values.values())
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
-    def _check_kind(self, layer: int, k: Tensor, v: Tensor) -> None:
-        for held, new in ((self.keys.get(layer), k), (self.values.get(layer), v)):
-            if held is not None and _kind(held) != _kind(new):
-                raise ValueError(
-                    f"the cache holds {_kind(held)}, but got {_kind(new)}: "
-                    "was it filled by another model, or under another autocast setting?"
-                )
 
-    def _plan(self, positions: Tensor) -> None:
-        """Check that these positions continue each row, and work out where they go."""
-        if positions.ndim != 2 or len(positions) != len(self.lengths):
-            shape = list(positions.shape)
-            raise ValueError(f"positions has shape {shape}; the cache has {len(self.lengths)} rows")
-        lengths, end, padded = list(self.lengths), 1, False
-        for row, given in enumerate(positions.tolist()):
-            real = [position for position in given if position >= 0]
-            padded |= len(real) < len(given)
-            if not real:
-                continue
-            if real[0] > lengths[row] or real != list(range(real[0], real[-1] + 1)):
-                raise ValueError(
-                    f"row {row} holds {lengths[row]} tokens, so positions {real} would leave a hole"
-                )
-            lengths[row] = real[-1] + 1
-            end = max(end, lengths[row])
-        if end > self.capacity:
-            raise ValueError(f"the cache is full: {end} slots needed, capacity={self.capacity}")
-        self.lengths, self._end, self._positions = lengths, end, positions
-        self._real = (positions >= 0).nonzero(as_tuple=True) if padded else None
-        self._slots = positions[:, None, :, None] if self._real is None else positions[self._real]
+class DenseSlots(Slots):
+    """A forward pass on a `KVCache`. Given all of the rows, `update` returns views, not copies."""
 
-    def _allocate(self, layer: int, k: Tensor, v: Tensor) -> None:
-        # Zeros, because attention multiplies unused slots by 0 and 0 * NaN is NaN. Ordinary
-        # tensors, because those made in inference mode cannot be changed outside it.
-        with self._timer(), torch.inference_mode(False):
-            shape = (len(self.lengths), k.shape[1], self.capacity)
-            self.keys[layer] = k.new_zeros(*shape, k.shape[3])
-            self.values[layer] = v.new_zeros(*shape, v.shape[3])
+    cache: KVCache
 
-    def _checked(self, rows: Iterable[int]) -> list[int]:
-        rows = rows.tolist() if hasattr(rows, "tolist") else list(rows)
-        if any(type(row) is not int or not 0 <= row < len(self.lengths) for row in rows):
-            raise ValueError(f"rows must be indices below {len(self.lengths)}, got {rows}")
-        return rows
+    def __init__(self, cache: KVCache, rows: Sequence[int], positions: Tensor) -> None:
+        super().__init__(cache, rows, positions)
+        self.capacity = cache.capacity
+        if self.end > self.capacity:
+            raise ValueError(
+                f"the cache is full: {self.end} slots needed, capacity={self.capacity}"
+            )
+        self._all_rows = self.rows == list(range(len(cache.lengths)))
+        if self.has_pads or not self._all_rows:
+            # For each real token: where it is in this pass, and where it goes in the cache.
+            places, columns = (positions >= 0).nonzero(as_tuple=True)
+            self._source = places, slice(None), columns
+            cache_rows = positions.new_tensor(self.rows)[places]
+            self._target = cache_rows, slice(None), positions[places, columns]
+        else:
+            self._slots = positions[:, None, :, None]
+
+    def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.cache.tensors(layer, k, v)
+        if self.has_pads or not self._all_rows:
+            keys[self._target], values[self._target] = k[self._source], v[self._source]
+        else:  # the usual decode step, for which this is quicker
+            keys.scatter_(2, self._slots.expand_as(k), k)
+            values.scatter_(2, self._slots.expand_as(v), v)
+        keys, values = keys.narrow(2, 0, self.end), values.narrow(2, 0, self.end)
+        return (keys, values) if self._all_rows else (keys[self.rows], values[self.rows])
+
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes
 
 
-def _kind(x: Tensor) -> str:
-    return f"{x.shape[1]} heads of size {x.shape[3]} in {x.dtype} on {x.device}"
+def _kind(x: Tensor) -> tuple[int, int, torch.dtype, torch.device]:
+    return x.shape[1], x.shape[3], x.dtype, x.device

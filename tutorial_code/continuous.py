@@ -3,20 +3,19 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
 from .checks import check_int
+from .choosing import choose
+from .options import Options
 from .paged_cache import PagedCache, PagePool, pages_needed
 from .prompts import Prompt, Prompts, encode, split_prompts
 from .results import Completion, Event, collect
-from .rows import Row, RowOptions, Settings
+from .rows import Row
 from .runner import Runner
 from .trace import Trace
-
-_CALL_COST = 16  # a call of the model, however short, takes about as long as this many tokens
 
 
 def generate_continuous(
@@ -29,7 +28,7 @@ def generate_continuous(
     prefill_chunk: int = 512,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
-    **options: Unpack[RowOptions],
+    **options: Any,
 ) -> list[Completion]:
     """`generate` for many prompts: the same results, with at most `max_batch` rows at a time.
 
@@ -41,8 +40,18 @@ def generate_continuous(
         prefill_chunk: the most prompt tokens to read between two decode steps.
         options: `generate`'s tokenizer, length, sampling, stop and processor arguments.
     """
-    arguments = {name: value for name, value in locals().items() if name != "options"}
-    return collect(stream_continuous(**arguments, **options))
+    events = stream_continuous(
+        model,
+        prompts,
+        max_batch=max_batch,
+        cache_tokens=cache_tokens,
+        page_size=page_size,
+        prefill_chunk=prefill_chunk,
+        attention_mask=attention_mask,
+        trace=trace,
+        **options,
+    )
+    return collect(events)
 
 
 def stream_continuous(
@@ -55,7 +64,7 @@ def stream_continuous(
     prefill_chunk: int = 512,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
-    **options: Unpack[RowOptions],
+    **options: Any,
 ) -> Generator[Event, None, None]:
     """`generate_continuous`, as an `Event` for each token.
 
@@ -73,23 +82,23 @@ def stream_continuous(
     given: Any = prompts
     lazy = isinstance(given, Iterable) and not isinstance(given, Sized) and attention_mask is None
     given = given if lazy else split_prompts(given, attention_mask)
-    settings = Settings(runner.model, None if lazy else len(given), **options)
+    checked = Options(runner.model, None if lazy else len(given), **options)
 
     def arrivals() -> Iterator[Row]:
         index = -1
         for index, prompt in enumerate(given):
-            ids = encode(f"prompt {index}", prompt, runner.model, settings.tokenizer)
-            row = Row(index, ids, settings)
+            ids = encode(f"prompt {index}", prompt, runner.model, checked.tokenizer)
+            row = Row(index, ids, checked.of_prompt(index, ids))
             if cache_tokens is not None and row.max_length > cache_tokens:
                 raise ValueError(
-                    f"prompt {index}: {len(ids)} prompt tokens and {row.max_new_tokens} new tokens "
-                    f"can never fit in cache_tokens={cache_tokens}"
+                    f"prompt {index}: {len(ids)} prompt tokens and {row.options.max_new_tokens} "
+                    f"new tokens can never fit in cache_tokens={cache_tokens}"
                 )
             yield row
-        settings.check_count(index + 1)
+        checked.check_count(index + 1)
 
     rows = arrivals() if lazy else iter(list(arrivals()))
-    scheduler = Scheduler(runner, PagePool(page_size, limit), max_batch, rows)
+    scheduler = Scheduler(runner, PagePool(page_size, limit, runner.allocate), max_batch, rows)
     return runner.recorder.watch(scheduler.run())
 
 
@@ -115,7 +124,6 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Row] = deque()  # preempted rows, and the next arrival if it did not fit
         self._pages_checked = len(pool.users)  # the caller checked that these fit in memory
-        pool._timer = partial(runner.recorder.timing, "cache")
 
     def run(self) -> Generator[Event, None, None]:
         try:
@@ -160,31 +168,34 @@ class Scheduler:
             if row is None:
                 break
             if row.finished:
-                yield row.event()
+                yield row.empty_event()
             elif reserved := self.pool.reserve(row.ids):
                 self.running.append(Request(row, *reserved))
                 self.runner.recorder.trace.tokens_shared += reserved[1]
             else:
                 self.waiting.appendleft(row)
                 break
-        for batch in _prefill_batches(counts):
+        for batch in _prefill_batches(counts, self.runner.model.tokens_per_call):
             sequences = [request.row.ids[: request.held + counts[request]] for request in batch]
-            self.runner.prefill(sequences, self._cache(batch))
+            # Together, as a split could run a row before the one that fills its shared pages.
+            self.runner.feed(sequences, self._cache(batch), prefill=True, together=True)
             for request in batch:
                 request.held += counts[request]
 
     def _decode(self) -> Iterator[Event]:
-        ready = [request for request in self.running if not request.unread]
+        ready = {request.row: request for request in self.running if not request.unread}
         if not ready:
             return
-        logits = self.runner.feed([request.row.ids for request in ready], self._cache(ready))
-        self.runner.recorder.step([request.row.index for request in ready])
-        for place, request in enumerate(ready):
+        rows = list(ready)
+        logits = self.runner.feed([row.ids for row in rows], self._cache(list(ready.values())))
+        self.runner.recorder.step([row.index for row in rows])
+        for row, choice in choose(rows, logits[:, -1]):
+            request = ready[row]
             request.held += 1
             if request.held % self.pool.page_size == 0:
-                self.pool.publish(request.table, request.row.ids)
-            event = request.row.step(logits[place, -1])
-            if request.row.finished:
+                self.pool.publish(request.table, row.ids)
+            event = row.append(choice)
+            if row.finished:
                 self.running.remove(request)
                 self.pool.release(request.table)
             yield event
@@ -196,7 +207,7 @@ class Scheduler:
         return PagedCache(self.pool, [r.table for r in requests], [r.held for r in requests])
 
 
-def _prefill_batches(counts: dict[Request, int]) -> list[list[Request]]:
+def _prefill_batches(counts: dict[Request, int], tokens_per_call: int) -> list[list[Request]]:
     """These requests, in order. One joins the last call if its pads cost less than a new call."""
 
     def pads(batch: list[Request]) -> int:
@@ -205,7 +216,7 @@ def _prefill_batches(counts: dict[Request, int]) -> list[list[Request]]:
 
     batches: list[list[Request]] = []
     for request in counts:
-        if batches and pads([*batches[-1], request]) - pads(batches[-1]) <= _CALL_COST:
+        if batches and pads([*batches[-1], request]) - pads(batches[-1]) <= tokens_per_call:
             batches[-1].append(request)
         else:
             batches.append([request])

@@ -1,14 +1,21 @@
-"""The main loop: a batch of rows that step together and leave as they finish (chapters 1 to 5)."""
+"""The main loop: a batch of rows that step together and leave as they finish (chapters 1 to 5).
 
+Start at `_step_together`, at the end of this file. It is the loop of `minimal.py`.
+"""
+
+import itertools
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from .prefix import Prefix, full_prompts, start_cache
-from .prompts import Prompts, Tokenizer
+from .choosing import choose
+from .options import Options, Samplings
+from .prefix import Prefix, copy_prefix, with_prefix
+from .processors import LogitsProcessor
+from .prompts import Prompts, Tokenizer, encode_prompts
 from .results import Completion, Event, collect
-from .rows import LogitsProcessor, Row, Samplings, Settings
+from .rows import Row
 from .runner import Runner
 from .trace import Trace
 
@@ -48,13 +55,33 @@ def generate(
         skip_special_tokens: leave special tokens out of the text.
         prefix: from `prefill`. Prompt i continues its row i, or its only row.
         attention_mask: true at the real tokens of a padded tensor of prompts.
-        logits_processors: each is called for one row, as `(ids [1, T], logits [1, V]) -> logits`.
+        logits_processors: functions `(ids [1, T], logits [1, V]) -> logits`, or objects with
+            `start`, `apply` and `advance`, which get a state for each row.
         use_cache: False computes the whole sequence at every step: the slow reference.
         shrink: False keeps finished rows in the batch until the last one ends.
         prefill_chunk: the most prompt tokens per row in one forward pass.
         trace: a `Trace` to fill.
     """
-    return collect(stream(**locals()))
+    events = stream(
+        model,
+        prompts,
+        tokenizer=tokenizer,
+        max_new_tokens=max_new_tokens,
+        min_new_tokens=min_new_tokens,
+        sampling=sampling,
+        stop_ids=stop_ids,
+        stop=stop,
+        ignore_eos=ignore_eos,
+        skip_special_tokens=skip_special_tokens,
+        prefix=prefix,
+        attention_mask=attention_mask,
+        logits_processors=logits_processors,
+        use_cache=use_cache,
+        shrink=shrink,
+        prefill_chunk=prefill_chunk,
+        trace=trace,
+    )
+    return collect(events)
 
 
 def stream(
@@ -79,8 +106,12 @@ def stream(
 ) -> Generator[Event, None, None]:
     """`generate`, as an `Event` for each token as it comes. Bad arguments are refused at once."""
     runner = Runner(model, prefill_chunk=prefill_chunk, use_cache=use_cache, trace=trace)
-    sequences = full_prompts(runner, prompts, tokenizer, prefix, attention_mask)
-    settings = Settings(
+    sequences = encode_prompts(
+        runner.model, prompts, tokenizer, attention_mask, first=prefix is None
+    )
+    if prefix is not None:
+        sequences = with_prefix(prefix, runner.model, sequences, isinstance(prompts, str))
+    options = Options(
         runner.model,
         len(sequences),
         tokenizer=tokenizer,
@@ -93,7 +124,8 @@ def stream(
         skip_special_tokens=skip_special_tokens,
         logits_processors=logits_processors,
     )
-    rows = [Row(index, ids, settings) for index, ids in enumerate(sequences)]
+    rows = [Row(index, ids, options.of_prompt(index, ids)) for index, ids in enumerate(sequences)]
+    runner.check_memory(sum(row.min_length for row in rows))
     if use_cache:
         runner.warn_if_uncached()
     return runner.recorder.watch(_step_together(runner, rows, prefix, shrink))
@@ -102,17 +134,24 @@ def stream(
 def _step_together(
     runner: Runner, rows: list[Row], prefix: Prefix | None, shrink: bool
 ) -> Generator[Event, None, None]:
-    yield from (row.event() for row in rows if row.finished)
-    capacity = max((row.max_length for row in rows), default=0)
-    cache = start_cache(runner, [row.ids for row in rows], capacity, prefix)
-    run = runner.prefill  # the first step reads the prompts; each later one, a token per row
-    while not all(row.finished for row in rows):
+    yield from (row.empty_event() for row in rows if row.finished)
+    sequences = [row.ids for row in rows]
+    cache = runner.new_cache(sequences, limit=max((row.max_length for row in rows), default=0))
+    if prefix is not None:
+        copy_prefix(prefix, runner, cache, sequences)
+
+    for step in itertools.count():
+        if all(row.finished for row in rows):
+            return
+        # 1. Finished rows leave the cache and the batch. A row's place is the same in both.
         if shrink:
-            order = cache.drop(place for place, row in enumerate(rows) if row.finished)
-            rows = [rows[place] for place in order]
-        logits = run([row.ids for row in rows], cache)
-        run = runner.feed
+            places = cache.drop(place for place, row in enumerate(rows) if row.finished)
+            rows = [rows[place] for place in places]
+
+        # 2. The model reads what the cache lacks: first the prompts, and then one token a row.
+        logits = runner.feed([row.ids for row in rows], cache, prefill=step == 0)[:, -1]
         runner.recorder.step([row.index for row in rows])
-        for place, row in sorted(enumerate(rows), key=lambda pair: pair[1].index):
-            if not row.finished:
-                yield row.step(logits[place, -1])
+
+        # 3. Each row gets its next token, and decides whether that one is its last.
+        for row, choice in choose(rows, logits):
+            yield row.append(choice)

@@ -19,7 +19,8 @@ from .models.adapter import Adapter
 from .models.attention import Attention
 from .models.configs import CACHE_KEYWORDS, as_id_list, require_transformers
 from .padding import positions_from_mask
-from .prefix import full_prompts
+from .processors import RowProcessor, apply_checked
+from .prompts import encode_prompts
 from .runner import Runner
 from .trace import Recorder, Trace
 
@@ -169,7 +170,7 @@ class Loop:
         )
         if config.use_cache is not False:
             runner.require_cache("hf_loop")
-        rows = full_prompts(runner, input_ids, None, None, model_kwargs.get("attention_mask"))
+        rows = encode_prompts(runner.model, input_ids, None, model_kwargs.get("attention_mask"))
         steps, longest = config.max_length - width, max(map(len, rows))
         check_context("the longest prompt", longest, steps, runner.model.context_length)
         extra_ids = check_ids("stop_ids", self.stop_ids, runner.model.vocab_size)
@@ -183,18 +184,21 @@ class Loop:
         all_logits: Any = () if wants_dict and config.output_logits else None
         running = input_ids.new_ones(B, dtype=torch.bool)
         active = list(range(B))  # for each row of the cache, its place in the batch
+        process = type(logits_processor)(
+            _RowByRow(each, rows, running) if isinstance(each, RowProcessor) else each
+            for each in logits_processor
+        )
         with runner.recorder.timing("decode"):
-            cache = runner.new_cache(B, longest + steps)
+            cache = runner.new_cache(rows, limit=longest + steps)
             for step in range(steps):
-                run = runner.feed if step else runner.prefill
-                logits = run([rows[row] for row in active], cache)[:, -1].to(input_ids.device)
+                logits = runner.feed([rows[row] for row in active], cache, prefill=step == 0)
                 runner.recorder.step(active)
-                logits = spread_rows(logits, active, B)
+                logits = spread_rows(logits[:, -1].to(input_ids.device), active, B)
                 if all_logits is not None:
                     all_logits += (logits.clone(),)  # some processors work in place
                 if width + step < (config.min_length or 0):
                     logits[:, extra_ids] = -math.inf  # as transformers does for its own EOS ids
-                scores = logits_processor(input_ids, logits)
+                scores = process(input_ids, logits)
                 if all_scores is not None:
                     all_scores += (scores,)
                 if (bad := running & ~(scores.amax(-1) > -math.inf)).any():
@@ -219,11 +223,29 @@ class Loop:
                 if self.lockstep != "fixed" and not running.any():
                     break
                 if self.lockstep == "shrink" and fills:
-                    order = cache.drop((~running[active]).nonzero()[:, 0])
-                    active = [active[place] for place in order]
+                    places = cache.drop((~running[active]).nonzero()[:, 0])
+                    active = [active[place] for place in places]
         if not wants_dict:
             return input_ids
         return GenerateDecoderOnlyOutput(sequences=input_ids, scores=all_scores, logits=all_logits)
+
+
+class _RowByRow:
+    """A processor with a state for each row, in the form that transformers' list can call."""
+
+    def __init__(self, processor: RowProcessor, prompts: list[list[int]], running: Tensor) -> None:
+        self._processor, self._running = processor, running  # the loop updates `running` in place
+        self._states = [processor.start(list(ids)) for ids in prompts]
+        self._first_step = True
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        processor, states, scores = self._processor, self._states, scores.clone()
+        for row in self._running.nonzero()[:, 0].tolist():
+            if not self._first_step:
+                states[row] = processor.advance(states[row], int(input_ids[row, -1]))
+            scores[row] = apply_checked(processor, states[row], scores[row], row)
+        self._first_step = False
+        return scores
 
 
 def _refuse_unsupported(model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:

@@ -6,11 +6,12 @@ only says where that slot lives. Shapes are as in `cache.py`, with P pages per r
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from .cache import Allocate, BaseCache, Slots, zeros
 
 
 def pages_needed(tokens: int, page_size: int) -> int:
@@ -40,8 +41,10 @@ def page_names(ids: Sequence[int], page_size: int) -> list[bytes]:
 class PagePool:
     """The pages, and who uses them. With no `limit`, it doubles whenever it runs out."""
 
-    def __init__(self, page_size: int, limit: int | None = None) -> None:
-        self.page_size, self.limit = page_size, limit
+    def __init__(
+        self, page_size: int, limit: int | None = None, allocate: Allocate = zeros
+    ) -> None:
+        self.page_size, self.limit, self._allocate = page_size, limit, allocate
         self.users: list[int] = []  # by page: how many rows hold it
         # Next to be reused first. A free page keeps its name until then, and can still be found.
         self.free: OrderedDict[int, None] = OrderedDict()
@@ -49,7 +52,6 @@ class PagePool:
         self.stores: dict[int, Tensor] = {}
         self._page_of: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
-        self._timer: Callable[[], AbstractContextManager[object]] = nullcontext
         self._add_pages(limit or 0)
 
     def reserve(self, ids: Sequence[int]) -> tuple[list[int], int] | None:
@@ -85,11 +87,25 @@ class PagePool:
             table.append(page)
         return True
 
+    def copy(self, pages: Sequence[int]) -> list[int]:
+        """New pages with the same content as these."""
+        copies: list[int] = []
+        if not self.extend(copies, len(pages) * self.page_size):
+            raise ValueError(f"the pool is full: no room to copy {len(pages)} pages")
+        for layer, old in list(self.stores.items()):
+            store = self.store(layer, old[0])
+            store[copies] = store[list(pages)]
+        return copies
+
     def publish(self, table: Sequence[int], ids: Sequence[int]) -> None:
         """Let other rows find the pages that these ids, now computed, have filled."""
         for page, name in zip(table, page_names(ids, self.page_size), strict=False):
             if name not in self._page_of:
                 self._page_of[name], self._name_of[page] = page, name
+
+    def is_shared(self, page: int) -> bool:
+        """Whether another row holds this page, or could find it by its name."""
+        return self.users[page] > 1 or page in self._name_of
 
     def release(self, table: Sequence[int]) -> None:
         for page in reversed(table):  # so a prompt's first pages, the most shared, last longest
@@ -102,12 +118,10 @@ class PagePool:
         """A layer's pages, allocated or enlarged to match the pool."""
         old = self.stores.get(layer)
         if old is None or len(old) < len(self.users):
-            with self._timer(), torch.inference_mode(False):
-                self.stores[layer] = like.new_zeros(
-                    len(self.users), self.page_size, *like.shape[1:]
-                )
-                if old is not None:
-                    self.stores[layer][: len(old)] = old
+            new = self._allocate(like, (len(self.users), self.page_size, *like.shape[1:]))
+            if old is not None:
+                new[: len(old)] = old
+            self.stores[layer] = new
         return self.stores[layer]
 
     def _has_room(self, pages: int) -> bool:
@@ -120,37 +134,74 @@ class PagePool:
         self.users += [0] * count
 
 
-class PagedCache:
-    """Some rows of a pool, as a cache for the model. Making one copies nothing."""
+class PagedCache(BaseCache):
+    """Some rows of a pool, as a cache. Making one copies no keys and takes no pages."""
 
     def __init__(
         self, pool: PagePool, tables: Sequence[Sequence[int]], lengths: Sequence[int]
     ) -> None:
         self.pool, self.lengths = pool, list(lengths)
-        # Short tables are filled with page 0: it lies past the row's end, where no query looks.
-        width = max(map(len, tables))
-        self._table = torch.tensor([[*table, *[0] * (width - len(table))] for table in tables])
-        self._positions: Tensor | None = None
+        self.tables = [list(table) for table in tables]
 
-    def update(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """As `KVCache.update`, except that the result is a copy, gathered from the pages."""
-        if positions is not self._positions:
-            self._plan(positions)
+    def plan(self, rows: Sequence[int], positions: Tensor) -> "PagedSlots":
+        return PagedSlots(self, rows, positions)
+
+    def select(self, rows: Iterable[int]) -> "PagedCache":
+        rows = self.check_rows(rows)
+        tables = self._copy_each([self.tables[row] for row in rows])
+        return PagedCache(self.pool, tables, [self.lengths[row] for row in rows])
+
+    def reorder(self, rows: Iterable[int]) -> None:
+        """A row that moves takes its table along. Only a row that is named again is copied."""
+        rows = self.check_rows(rows)
+        heirs = {row: place for place, row in enumerate(rows)}  # who gets each old table
+        twins = [place for place, row in enumerate(rows) if heirs[row] != place]
+        tables = [self.tables[row] for row in rows]
+        for place, table in zip(twins, self._copy_each([tables[p] for p in twins]), strict=True):
+            tables[place] = table
+        for row, table in enumerate(self.tables):
+            if row not in heirs:
+                self.pool.release(table)
+        self.tables, self.lengths = tables, [self.lengths[row] for row in rows]
+
+    def rewind(self, lengths: int | Sequence[int]) -> None:
+        """A row gives back the pages past its end, and will not write to a page that others use."""
+        super().rewind(lengths)
+        for table, length in zip(self.tables, self.lengths, strict=True):
+            full, used = length // self.pool.page_size, pages_needed(length, self.pool.page_size)
+            self.pool.release(table[used:])
+            del table[used:]
+            if used > full and self.pool.is_shared(table[full]):
+                shared, table[full:] = table[full:], self.pool.copy(table[full:])
+                self.pool.release(shared)
+
+    def _copy_each(self, tables: list[list[int]]) -> list[list[int]]:
+        """All in one request, so that a pool with too little room is left as it was."""
+        copies = iter(self.pool.copy([page for table in tables for page in table]))
+        return [[next(copies) for _ in table] for table in tables]
+
+
+class PagedSlots(Slots):
+    """A forward pass on a `PagedCache`. `update` returns a copy, gathered from the pages."""
+
+    def __init__(self, cache: PagedCache, rows: Sequence[int], positions: Tensor) -> None:
+        super().__init__(cache, rows, positions)
+        self._pool, size = cache.pool, cache.pool.page_size
+        width, tables = pages_needed(self.end, size), []
+        for row in self.rows:
+            table, length = cache.tables[row], self.new_lengths[row]
+            if not self._pool.extend(table, length):
+                raise ValueError(f"the pool is full: row {row} needs room for {length} tokens")
+            # A short table is filled with page 0: it lies past the row's end, where no query looks.
+            tables.append([*table, *[0] * width][:width])
+        self._table = torch.tensor(tables, device=positions.device)
+        pages, places = locate(self._table, positions.clamp(min=0), size)
+        self._real = positions.flatten() >= 0
+        self._places = (pages * size + places).flatten()[self._real]
+
+    def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         new = torch.cat([k, v], 1).transpose(1, 2).flatten(0, 1)  # [B * T, 2 * Hkv, D]
-        store = self.pool.store(layer, new)
-        store.flatten(0, 1).index_copy_(
-            0, self._places, new if self._real is None else new[self._real]
-        )
-        keys, values = gather_pages(store, self._read).narrow(2, 0, self._end).chunk(2, 1)
+        store = self._pool.store(layer, new)
+        store.flatten(0, 1).index_copy_(0, self._places, new[self._real] if self.has_pads else new)
+        keys, values = gather_pages(store, self._table).narrow(2, 0, self.end).chunk(2, 1)
         return keys, values
-
-    def _plan(self, positions: Tensor) -> None:
-        size, table = self.pool.page_size, self._table.to(positions.device)
-        ends = (positions.amax(1) + 1).tolist()
-        self.lengths = [end or old for end, old in zip(ends, self.lengths, strict=True)]
-        self._positions, self._end = positions, max(*ends, 1)
-        pages, places = locate(table, positions.clamp(min=0), size)
-        real = positions.flatten() >= 0
-        self._places = (pages * size + places).flatten()[real]
-        self._real = None if real.all() else real
-        self._read = table[:, : pages_needed(self._end, size)].contiguous()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_ids
-from .models.protocol import Model
+from .models.ready import ReadyModel
 from .padding import unpad
 
 Tokenizer = Any  # a transformers tokenizer; naming its class would import transformers
@@ -36,6 +36,21 @@ def chat_prompt(
     )
     text = tokenizer.apply_chat_template(list(messages), tokenize=False, **template_options)
     return _tokenise("the chat", text, tokenizer, special=False)  # the template wrote its own BOS
+
+
+def encode_prompts(
+    model: ReadyModel,
+    prompts: Prompts,
+    tokenizer: Tokenizer,
+    attention_mask: Tensor | None = None,
+    *,
+    first: bool = True,
+) -> list[list[int]]:
+    """Each prompt's ids. `first` is false if the prompts continue a text, and so get no BOS."""
+    return [
+        encode(f"prompt {index}", prompt, model, tokenizer, first=first)
+        for index, prompt in enumerate(split_prompts(prompts, attention_mask))
+    ]
 
 
 def split_prompts(prompts: Prompts, attention_mask: Tensor | None = None) -> list[Prompt]:
@@ -68,7 +83,7 @@ def split_prompts(prompts: Prompts, attention_mask: Tensor | None = None) -> lis
 
 
 def encode(
-    name: str, prompt: Prompt, model: Model, tokenizer: Tokenizer, *, first: bool = True
+    name: str, prompt: Prompt, model: ReadyModel, tokenizer: Tokenizer, *, first: bool = True
 ) -> list[int]:
     """One prompt's ids. Only the `first` piece of a row gets special tokens, or BOS if empty."""
     if isinstance(prompt, Mapping):

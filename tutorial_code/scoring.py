@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .checks import check_context
-from .prefix import Prefix, full_prompts, start_cache
-from .prompts import Prompts, Tokenizer, encode, split_prompts
+from .prefix import Prefix, copy_prefix, with_prefix
+from .prompts import Prompts, Tokenizer, encode, encode_prompts, split_prompts
 from .runner import Runner
 
 
@@ -33,7 +33,11 @@ def score(
     `attention_mask` belongs to the prompts. Every id of a continuation is scored.
     """
     runner = Runner(model)
-    contexts = full_prompts(runner, prompts, tokenizer, prefix, attention_mask)
+    contexts = encode_prompts(
+        runner.model, prompts, tokenizer, attention_mask, first=prefix is None
+    )
+    if prefix is not None:
+        contexts = with_prefix(prefix, runner.model, contexts, isinstance(prompts, str))
     targets = [
         encode(f"continuation {index}", text, runner.model, tokenizer, first=False)
         for index, text in enumerate(split_prompts(continuations))
@@ -49,12 +53,14 @@ def score(
     if not rows:
         return []
     runner.warn_if_uncached()
-    runner.check_memory(len(rows) * max(map(len, rows)))
-
-    cache = start_cache(runner, contexts, max(map(len, contexts)), prefix)
+    cache = runner.new_cache(rows, limit=max(map(len, rows)))
     if runner.use_cache:
-        runner.feed([ids[:-1] for ids in contexts], cache)
-    cache = cache.select(sources, capacity=max(map(len, rows)))
+        read = runner.new_cache(contexts, limit=max(map(len, contexts)))
+        if prefix is not None:
+            copy_prefix(prefix, runner, read, contexts)
+        runner.feed([ids[:-1] for ids in contexts], read)
+        cache.copy_from(read, sources)
+        del read  # its memory is not needed while the continuations run
 
     logprobs: list[list[float]] = [[] for _ in rows]
     greedy = [True] * len(rows)

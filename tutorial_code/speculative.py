@@ -1,17 +1,18 @@
 """Speculative decoding: guess several tokens cheaply, then check them in one pass (chapter 9)."""
 
 from collections.abc import Generator, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cache import KVCache
+from .cache import BaseCache
 from .checks import check_context, check_int
-from .prefix import full_prompts
-from .prompts import Prompts
+from .choosing import as_choice, candidates, choose, draw_key
+from .options import Options
+from .prompts import Prompts, encode_prompts
 from .results import Completion, Event, collect
-from .rows import Row, RowOptions, Settings
+from .rows import Choice, Row
 from .runner import Runner
 from .sampling import draw, exponential_noise, noise_key
 from .trace import Trace
@@ -57,7 +58,7 @@ def generate_speculative(
     prefill_chunk: int = 512,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
-    **options: Unpack[RowOptions],
+    **options: Any,
 ) -> list[Completion]:
     """`generate` in fewer steps: the same tokens when greedy, the same distribution when sampled.
 
@@ -69,9 +70,10 @@ def generate_speculative(
     runner = Runner(model, prefill_chunk=prefill_chunk, trace=trace)
     runner.require_cache("generate_speculative")
     check_int("lookahead", lookahead, 1)
-    sequences = full_prompts(runner, prompts, options.get("tokenizer"), None, attention_mask)
-    settings = Settings(runner.model, len(sequences), **options)
-    rows = [Row(index, ids, settings) for index, ids in enumerate(sequences)]
+    sequences = encode_prompts(runner.model, prompts, options.get("tokenizer"), attention_mask)
+    checked = Options(runner.model, len(sequences), **options)
+    rows = [Row(index, ids, checked.of_prompt(index, ids)) for index, ids in enumerate(sequences)]
+    runner.check_memory(sum(row.min_length for row in rows))
     drafter = None
     if draft is not None:
         drafter = Runner(draft, prefill_chunk=prefill_chunk)
@@ -83,19 +85,21 @@ def generate_speculative(
             )
         for row in rows:
             name = f"prompt {row.index}, for the draft model"
-            check_context(name, len(row.ids), row.max_new_tokens, drafter.model.context_length)
+            new_tokens = row.options.max_new_tokens
+            check_context(name, len(row.ids), new_tokens, drafter.model.context_length)
     return collect(runner.recorder.watch(_speculate(runner, drafter, rows, lookahead)))
 
 
 def _speculate(
     runner: Runner, drafter: Runner | None, rows: list[Row], lookahead: int
 ) -> Generator[Event, None, None]:
-    yield from (row.event() for row in rows if row.finished)
+    yield from (row.empty_event() for row in rows if row.finished)
     rows = [row for row in rows if not row.finished]
-    capacity = max((row.max_length for row in rows), default=0)
-    cache = runner.new_cache(len(rows), capacity)
-    draft_cache = (drafter or runner).new_cache(len(rows), capacity)  # costs nothing if unused
-    runner.prefill([row.ids[:-1] for row in rows], cache)
+    prompts = [row.ids for row in rows]
+    longest = max((row.max_length for row in rows), default=0)
+    cache = runner.new_cache(prompts, longest)
+    draft_cache = (drafter or runner).new_cache(prompts, longest)  # takes no memory if unused
+    runner.feed([ids[:-1] for ids in prompts], cache, prefill=True)
 
     while rows:
         # The model adds a token of its own after the guesses, so leave room for it.
@@ -112,46 +116,53 @@ def _speculate(
             for guess, next_logits in zip(
                 [*guesses, None], row_logits[-len(guesses) - 1 :], strict=True
             ):
-                event = row.step(next_logits) if guess is None else _verify(row, guess, next_logits)
+                event = row.append(_verify(row, guess, next_logits))
                 accepted = guess is not None and guess[0] == event.token_id
                 runner.recorder.trace.tokens_accepted += accepted
                 yield event
                 if row.finished or not accepted:
                     break
 
-        for each in (cache, draft_cache):  # forget the keys of rejected guesses, and finished rows
-            each.rewind(
-                [min(n, len(row.ids) - 1) for n, row in zip(each.lengths, rows, strict=True)]
-            )
-            order = each.drop(place for place, row in enumerate(rows) if row.finished)
-        rows = [rows[place] for place in order]
+        _forget_rejected_and_finished(draft_cache, rows)
+        rows = _forget_rejected_and_finished(cache, rows)
 
 
-def _verify(row: Row, guess: Guess, logits: Tensor) -> Event:
-    token, draft = guess
-    if draft is None:  # for a certain guess, the rule comes to this: draw, and see if they agree
-        return row.step(logits)
-    target = _spread(*row.candidates(logits), len(logits))
-    token = accept_or_resample(target, draft.to(target.device), token, row.key())
-    return row.append(token, float(target[token]), logits)
+def _forget_rejected_and_finished(cache: BaseCache, rows: list[Row]) -> list[Row]:
+    """Returns the rows that are left, in the cache's new order, which is the same in any cache."""
+    pairs = zip(cache.lengths, rows, strict=True)
+    cache.rewind([min(held, len(row.ids) - 1) for held, row in pairs])
+    places = cache.drop(place for place, row in enumerate(rows) if row.finished)
+    return [rows[place] for place in places]
+
+
+def _verify(row: Row, guess: Guess | None, logits: Tensor) -> Choice:
+    """The row's next token, from logits [V]. It is the guess if that is accepted."""
+    if guess is None or guess[1] is None:
+        # With no guess, or a certain one, the rule comes to this: choose as `generate` does.
+        [(_, choice)] = choose([row], logits[None])
+        return choice
+    target = _spread(*candidates(row, logits), len(logits))
+    token = accept_or_resample(target, guess[1].to(target.device), guess[0], draw_key(row))
+    return as_choice(row, token, float(target[token]), logits.float().log_softmax(-1))
 
 
 def _draft_with_model(
-    drafter: Runner, cache: KVCache, rows: list[Row], limits: list[int]
+    drafter: Runner, cache: BaseCache, rows: list[Row], limits: list[int]
 ) -> list[list[Guess]]:
-    """Guesses under each row's sampling. Its processors may hold state, so they see no guess."""
+    """Guesses under each row's sampling. Its processors see only tokens that the row keeps."""
     drafts: list[list[Guess]] = [[] for _ in rows]
     for ahead in range(max(limits)):
         logits = drafter.feed(_with_guesses(rows, drafts), cache)
         for row, limit, guesses, row_logits in zip(rows, limits, drafts, logits, strict=True):
             if ahead < limit:
                 output = row.token_ids + [token for token, _ in guesses]
-                scores = row.sampling.penalise(row_logits[-1], row.prompt_ids, output)
+                sampling = row.options.sampling
+                scores = sampling.penalise(row_logits[-1], row.prompt_ids, output)
                 try:
-                    token_ids, probs = row.sampling.candidates(scores)
+                    token_ids, probs = sampling.candidates(scores)
                 except ValueError as error:
                     raise ValueError(f"row {row.index}, in the draft model: {error}") from None
-                token = int(token_ids[draw(token_ids, probs, row.key("draft", ahead))])
+                token = int(token_ids[draw(token_ids, probs, draw_key(row, "draft", ahead))])
                 certain = len(token_ids) == 1
                 guesses.append((token, None if certain else _spread(token_ids, probs, len(scores))))
     return drafts

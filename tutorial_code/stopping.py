@@ -1,6 +1,7 @@
 """Tokens to text as they come, and stop strings (chapter 5). This file needs no other package."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 
 BROKEN = "\ufffd"  # what a tokenizer prints for bytes that are not, or not yet, a character
 
@@ -49,7 +50,7 @@ class TextDecoder:
         """The text that this token completes, which may be none."""
         if not self._prints(token_id):
             return ""
-        self._window.append(token_id)
+        self._window = [*self._window, token_id]  # a new list, so a shallow copy can go its own way
         text = self._decode(self._window)
         whole = text.rstrip(BROKEN)  # the last character may still be waiting for its bytes
         if piece := new_text(self._seen, whole):
@@ -95,3 +96,31 @@ class StopStrings:
         safe = len(text) if last else len(text) - held_back(text, self.stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+class RowText:
+    """One row's text: a `TextDecoder`, followed by `StopStrings`."""
+
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt_ids: Sequence[int], stops: Sequence[str]
+    ) -> None:
+        self._decoder, self._stops = TextDecoder(decode, prompt_ids), StopStrings(stops)
+        self.pieces: list[str] = []
+
+    @property
+    def stop_found(self) -> str | None:
+        return self._stops.found
+
+    def add(self, token_id: int | None, *, may_stop: bool, last: bool) -> str:
+        """The text that can be shown after this token. None stands for one that is not shown."""
+        text = "" if token_id is None else self._decoder.add(token_id)
+        if last:
+            text += self._decoder.flush()
+        self.pieces.append(self._stops.add(text, may_stop=may_stop, last=last))
+        return self.pieces[-1]
+
+    def fork(self) -> "RowText":
+        twin = copy(self)
+        twin._decoder, twin._stops = copy(self._decoder), copy(self._stops)
+        twin.pieces = list(self.pieces)
+        return twin

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -103,8 +103,13 @@ class Recorder:
             self._lap()
             self._phase = outer
 
+    def prefill(self, tokens: int) -> AbstractContextManager[None]:
+        """Count this block as the reading of so many prompt tokens."""
+        self.trace.prefill_tokens += tokens
+        return self.timing("prefill")
+
     def step(self, rows: Sequence[int], drafted: int = 0) -> None:
-        """Note one forward pass that predicts a token for each of these rows, and each draft."""
+        """Note one step, which predicts a token for each of these rows, and each draft."""
         self.trace.tokens_computed += len(rows) + drafted
         self.trace.tokens_drafted += drafted
         if self._wanted:
@@ -129,6 +134,8 @@ class Recorder:
 
     def watch(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
         """Pass a loop's events on, with the clock running only while the loop does."""
+        if not self._wanted:
+            return events
         self._lap()
 
         def watched() -> Generator[Event, None, None]:

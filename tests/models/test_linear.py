@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tutorial_code import generate, load, prefill
+from tutorial_code.cli.arguments import build_parser
 from tutorial_code.models import linear
 from tutorial_code.models.int8 import Int8Linear, dequantize_int8, quantize_int8
 from tutorial_code.models.packing import PackedLinear, fast_linear, replace_layers
@@ -84,9 +85,36 @@ def test_a_missing_or_wrong_operator_falls_back(checkpoint, monkeypatch, fault, 
     ).logits
     for kernel in KERNELS:
         monkeypatch.setattr(linear, kernel.__name__, missing if fault == "missing" else wrong)
+    monkeypatch.setitem(linear.FORMATS, "int8", linear.Format(Int8Linear, linear.int8_kernel))
     model, _ = load(checkpoint("qwen2"), device="cpu", quantize=quantize)
     assert not kernels_of(model)
     torch.testing.assert_close(prefill(model, PROMPTS).logits, expected, atol=3e-4, rtol=0)
+
+
+def test_a_quantisation_format_is_one_entry_in_a_table(checkpoint, monkeypatch):
+    class Rounded(torch.nn.Module):
+        def __init__(self, weight, bias):
+            super().__init__()
+            self.forward = rounded_kernel(weight, bias)
+
+    def rounded_kernel(weight, bias):
+        return lambda x: F.linear(x, weight.round(decimals=1), bias)
+
+    with pytest.raises(ValueError, match=r"quantize must be one of \[None, 'int8'\]"):
+        load(checkpoint("llama"), quantize="tenths")
+    monkeypatch.setitem(linear.FORMATS, "tenths", linear.Format(Rounded, rounded_kernel))
+    packed, plain = (
+        load(checkpoint("llama"), device="cpu", quantize="tenths", pack=pack)[0]
+        for pack in (True, False)
+    )
+    assert (kernels_of(packed), type(plain.head)) == ({rounded_kernel}, Rounded)
+    logits = [prefill(model, PROMPTS).logits for model in (packed, plain)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
+def test_the_command_line_offers_every_format():
+    """It cannot import the table, since it answers `--help` without torch."""
+    assert f"--quantize {{{','.join(linear.FORMATS)}}}" in build_parser().format_usage()
 
 
 def test_the_default_path_is_the_fast_one(smol, gpt2):
@@ -96,7 +124,14 @@ def test_the_default_path_is_the_fast_one(smol, gpt2):
 
 @pytest.mark.parametrize(
     "misuse",
-    [copy.deepcopy, torch.nn.Module.state_dict, torch.nn.Module.half, lambda m: m.to("meta")],
+    [
+        copy.deepcopy,
+        torch.nn.Module.state_dict,
+        torch.nn.Module.half,
+        lambda m: m.to("meta"),
+        lambda m: torch.nn.Sequential(m).half(),
+        lambda m: m.load_state_dict({"embed.weight": torch.zeros_like(m.embed.weight)}, False),
+    ],
 )
 def test_a_packed_model_refuses_to_be_copied_saved_or_moved(checkpoint, monkeypatch, misuse):
     monkeypatch.setattr(linear, "onednn_kernel", lambda w, b: lambda x: F.linear(x, w, b))

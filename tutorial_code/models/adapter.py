@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..cache import cache_bytes
 from .attention import Attention, attention_mask, fused_attention
@@ -24,7 +24,8 @@ from .configs import (
     rope_settings,
     special_ids,
 )
-from .protocol import Cache, Model, UnsupportedError
+from .packable import Packable
+from .protocol import Cache, UnsupportedError
 from .rope import KINDS
 
 # Each is tested against transformers. Others may run without error and still be wrong.
@@ -34,23 +35,28 @@ MODEL_TYPES = (
 )
 
 
-def on_protocol(model: Any, attention: Attention | None = None) -> Model:
-    """The model itself if it follows the protocol; a transformers model in an adapter."""
-    needed = ("vocab_size", "context_length", "bos_id", "eos_ids")
-    missing = [name for name in needed if not hasattr(model, name)]
-    if not missing and callable(model):
+def without_lora_wrapper(model: Any) -> Any:
+    """The model inside PEFT's wrapper, where the wrapper adds nothing to a forward pass.
+
+    LoRA's layers sit inside that model, and stay live. Prompt tuning, and LoRA that is switched on
+    by certain tokens, work in the wrapper itself, so such a model keeps it and runs uncached.
+    """
+    if not type(model).__module__.startswith("peft.") or not hasattr(model, "get_base_model"):
         return model
-    if not hasattr(getattr(model, "config", None), "model_type") or not hasattr(model, "generate"):
-        raise TypeError(
-            f"model must be a transformers causal LM or follow the model protocol, but this "
-            f"{type(model).__name__} has no {', '.join(missing) or '__call__'}"
-        )
-    if model.config.is_encoder_decoder:
-        raise TypeError(f"model must be a causal LM, but {model.config.model_type} has an encoder")
-    return Adapter(model, attention)
+    inner = model.get_base_model()
+    plain_lora = all(
+        config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
+        for config in model.peft_config.values()
+    )
+    patched = any(
+        wrapper._forward_hooks or wrapper._forward_pre_hooks or "forward" in vars(wrapper)
+        for wrapper in (model, model.base_model)
+    )
+    same_ids = model.generation_config is inner.generation_config
+    return inner if plain_lora and same_ids and not patched else model
 
 
-class Adapter(nn.Module):
+class Adapter(Packable):
     """A transformers causal LM. If `no_cache_reason` is set, it runs row by row and uncached."""
 
     def __init__(self, hf_model: Any, attention: Attention | None = None) -> None:

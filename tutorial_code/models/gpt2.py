@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..cache import cache_bytes
 from .attention import Attention, attention_mask, fused_attention
 from .configs import head_sizes, require_fields, special_ids
+from .packable import Packable
 from .protocol import Cache
 
 _GELU = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}
@@ -41,7 +42,7 @@ class Block(nn.Module):
         return x + self.down(self.gelu(self.up(self.mlp_norm(x))))
 
 
-class GPT2(nn.Module):
+class GPT2(Packable):
     """Built from a transformers config. Set `attention` to use your own attention function."""
 
     def __init__(self, config: Any, attention: Attention = fused_attention) -> None:

@@ -6,12 +6,13 @@ as private operators that a build may lack. So each is tried on a small matrix b
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .int8 import GROUP, Int8Linear
 
@@ -59,10 +60,22 @@ def int8_kernel(weight: Tensor, bias: Tensor | None) -> Product:
     return _in_float32(product, weight.dtype)
 
 
-def _direct(operator: Any) -> Callable[..., Tensor]:
-    """The operator without its wrapper, which asks each argument for `__torch_function__`.
+@dataclass(frozen=True)
+class Format:
+    """One way to store quantised weights."""
 
-    A packed weight answers with a C++ exception. Over all the layers, that is a tenth of a step.
+    layer: Callable[[Tensor, Tensor | None], nn.Module]  # in plain PyTorch, for any device
+    kernel: Kernel  # the same product, faster on a CPU
+
+
+FORMATS = {"int8": Format(Int8Linear, int8_kernel)}  # by the value of `load(quantize=)`
+
+
+def _direct(operator: Any) -> Callable[..., Tensor]:
+    """Call an operator without its Python wrapper, which saves about a tenth of a decode step.
+
+    The wrapper asks each argument whether it has a `__torch_function__`. A packed weight has none,
+    and says so by raising a C++ exception, which is slow.
     """
     return partial(torch._C._dispatch_call_boxed, operator.default._handle)
 
@@ -85,11 +98,13 @@ def works(kernel: Kernel, dtype: torch.dtype) -> bool:
         torch.randn(shape, generator=generator).bfloat16().to(dtype)
         for shape in ((70, 40), (70,), (2, 20, 40))
     )
-    tolerance = 0.3 if dtype != torch.float32 or kernel is int8_kernel else 1e-4
+    layers = [each.layer(weight, bias) for each in FORMATS.values() if each.kernel is kernel]
+    plain = layers[0] if layers else partial(F.linear, weight=weight, bias=bias)
+    tolerance = 1e-4 if dtype == torch.float32 else 0.3
     try:
         product = kernel(weight, bias)
         return all(
-            torch.allclose(product(rows), F.linear(rows, weight, bias), rtol=0, atol=tolerance)
+            torch.allclose(product(rows), plain(rows), rtol=0, atol=tolerance)
             for rows in (x, x[:, -1:], x[:1, :1])
         )
     except (AttributeError, RuntimeError, TypeError):
@@ -112,8 +127,9 @@ def choose_kernel(weight: Tensor, quantize: str | None = None) -> Kernel | None:
     """The best kernel that works for this weight, or None for plain PyTorch."""
     if weight.device.type != "cpu":
         return None
-    if quantize:
-        return int8_kernel if works(int8_kernel, weight.dtype) else None
+    if quantize is not None:
+        kernel = FORMATS[quantize].kernel
+        return kernel if works(kernel, weight.dtype) else None
     # Without bfloat16 instructions oneDNN imitates them, at half the speed for a batch.
     native = weight.dtype == torch.bfloat16 and cpu_has_bfloat16()
     if native and works(onednn_kernel, weight.dtype):

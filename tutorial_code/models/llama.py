@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..cache import cache_bytes
 from .attention import Attention, attention_mask, fused_attention
 from .configs import context_length, head_sizes, require_fields, rope_settings, special_ids
+from .packable import Packable
 from .protocol import Cache
 from .rope import Rope, rotate
 
@@ -63,7 +64,7 @@ class Block(nn.Module):
         return x + self.down(F.silu(gate).mul_(up))
 
 
-class Llama(nn.Module):
+class Llama(Packable):
     """Built from a transformers config. Set `attention` to use your own attention function."""
 
     def __init__(self, config: Any, attention: Attention = fused_attention) -> None:

@@ -16,6 +16,7 @@ from .attention import Attention, fused_attention
 from .checkpoint import Weights, find_folder, read_json
 from .configs import read_config, require_fields, require_transformers, special_ids
 from .gpt2 import GPT2
+from .linear import FORMATS
 from .llama import Llama
 from .packing import fast_linear, finish_packing, replace_layers
 from .protocol import UnsupportedError
@@ -61,7 +62,7 @@ def load(
     for name, value, allowed in (
         ("dtype", dtype, [*_DTYPES, *_DTYPES.values()]),
         ("backend", backend, ["auto", "scratch", "transformers"]),
-        ("quantize", quantize, [None, "int8"]),
+        ("quantize", quantize, [None, *FORMATS]),
     ):
         if value not in allowed:
             raise ValueError(f"{name} must be one of {allowed[:3]}, got {value!r}")

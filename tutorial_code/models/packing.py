@@ -2,26 +2,20 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .int8 import Int8Linear
-from .linear import Kernel, choose_kernel
+from .linear import FORMATS, Kernel, choose_kernel
+from .packable import Packable, refuse_packed
 
 
-class _Unsaveable(nn.Module):
-    """torch cannot see a packed weight, so a copy or a saved file would lack it without a word."""
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError("a packed model cannot be copied, saved or moved: load with pack=False")
-
-    __getstate__ = _save_to_state_dict = _load_from_state_dict = _refuse
-
-
-class PackedLinear(_Unsaveable):
+class PackedLinear(nn.Module):
     """A linear layer whose weight now lives inside a kernel, for inference only."""
+
+    # torch cannot see that weight, so a copy or a saved file would lack it without a word.
+    __getstate__ = _save_to_state_dict = _load_from_state_dict = refuse_packed
 
     def __init__(self, kernel: Kernel, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -51,13 +45,15 @@ def replace_layers(
         list(pool.map(replace, reversed(paths)))
 
 
-def finish_packing(model: nn.Module, dtype: torch.dtype) -> None:
+def finish_packing(model: Packable, dtype: torch.dtype) -> None:
     """If any layer was packed, the model is for inference only: mark it so, and make use of it."""
-    if any(isinstance(module, PackedLinear) for module in model.modules()):
+    packed = [module for module in model.modules() if isinstance(module, PackedLinear)]
+    if packed:
         for path, module in list(model.named_modules()):
             if type(module) is nn.RMSNorm:
                 model.set_submodule(path, PackedNorm(module))
-        model._modules = {"packed": InferenceOnly(dtype), **model._modules}
+        model.packed_weights = sum(layer.in_features * layer.out_features for layer in packed)
+        model.packed_dtype = dtype
         model.requires_grad_(False)
 
 
@@ -65,8 +61,8 @@ def fast_linear(weight: Tensor, bias: Tensor | None, pack: bool, quantize: str |
     """A layer for these weights: packed if that is wanted and possible, else plain PyTorch."""
     if pack and (kernel := choose_kernel(weight, quantize)):
         return PackedLinear(kernel, weight, bias)
-    if quantize:
-        return Int8Linear(weight, bias)
+    if quantize is not None:
+        return FORMATS[quantize].layer(weight, bias)
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
     if bias is not None:
@@ -75,7 +71,11 @@ def fast_linear(weight: Tensor, bias: Tensor | None, pack: bool, quantize: str |
 
 
 class PackedNorm(nn.Module):
-    """`nn.RMSNorm` in four operations. At one token, each operation's fixed cost is all."""
+    """`nn.RMSNorm`, rearranged to take four PyTorch operations.
+
+    For a single token, starting an operation takes longer than its arithmetic, so fewer is faster.
+    With width C, x / sqrt(mean(x²) + eps) equals x * sqrt(C) / hypot(|x|, sqrt(C * eps)).
+    """
 
     def __init__(self, norm: nn.RMSNorm) -> None:
         super().__init__()
@@ -87,17 +87,3 @@ class PackedNorm(nn.Module):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         y = (x * self.gain).div_(length.hypot(self.floor))
         return y if y.dtype == x.dtype else y.to(x.dtype)
-
-
-class InferenceOnly(_Unsaveable):
-    """A packed model's first child, so that `.to()` is refused before it has changed anything."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._sample = torch.zeros(1, dtype=dtype)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "InferenceOnly":
-        changed = fn(self._sample)
-        if (changed.dtype, changed.device) != (self._sample.dtype, self._sample.device):
-            self._refuse()
-        return self

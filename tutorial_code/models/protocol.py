@@ -11,14 +11,23 @@ from torch import Tensor
 
 
 class Cache(Protocol):
-    lengths: list[int]  # how many tokens each row holds
+    """A cache as a model sees it: one of ours, the `Slots` of one, or a reader's own."""
+
+    @property
+    def lengths(self) -> list[int]:
+        """How many tokens each row holds."""
 
     def update(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Store k and v [B, Hkv, T, D]. Returns [B, Hkv, S, D], with S = highest position + 1."""
 
 
 class Model(Protocol):
-    """A model may also have `cache_bytes_per_token`, so that too large a cache is refused early."""
+    """What every model has. `ready.py` also looks for three things that a model may have:
+
+    - `cache_bytes_per_token`, so that too large a cache is refused before it is allocated.
+    - `no_cache_reason`, a sentence that says why it cannot use our cache.
+    - `run_step(step) -> logits [B, keep, V]`, to be given each `steps.Step` whole, with no pads.
+    """
 
     vocab_size: int
     context_length: int

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from .cli_arguments import UsageError, parse_arguments
-from .cli_output import OrderedOutput, check_output_path, say
-from .prompt_files import Prompt, PromptFile, open_prompts
+from .arguments import UsageError, parse_arguments
+from .output import OrderedOutput, check_output_path, say
+from .prompt_files import PromptFile, PromptRecord, open_prompts
 
 # What a shell reports for a program that one of these signals ended.
 INTERRUPTED, PIPE_CLOSED = 128 + 2, 128 + 13
@@ -52,15 +52,15 @@ def _run(options: Namespace) -> None:
     if path:
         check_output_path(path, options.overwrite, options.prompts_file)
     with ExitStack() as stack:
-        prompts: list[Prompt] | PromptFile
+        prompts: list[PromptRecord] | PromptFile
         if options.prompts_file:
             file_format = options.prompts_format or "auto"
             prompts = stack.enter_context(open_prompts(options.prompts_file, file_format))
         else:
             numbered = enumerate(options.prompt, start=1)
-            prompts = [Prompt(content=text, origin=f"prompt {n}") for n, text in numbered]
+            prompts = [PromptRecord(content=text, origin=f"prompt {n}") for n, text in numbered]
 
-        from .cli_job import Job
+        from .job import Job
 
         job = Job(options, prompts)
         output = stack.enter_context(closing(OrderedOutput(path, options.overwrite)))

@@ -7,34 +7,39 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from tqdm import tqdm
 
-from .checks import check_context
-from .cli_arguments import FILTERS, PENALTIES
-from .cli_output import OrderedOutput, log, say, to_json
-from .continuous import stream_continuous
-from .generation import stream
-from .models.loading import load
-from .models.protocol import Model
-from .prompt_files import Prompt, PromptFile
-from .prompts import Tokenizer, chat_prompt, encode
-from .results import Completion, Event
-from .rows import RowOptions
-from .sampling import Sampling
+from ..checks import check_context
+from ..continuous import stream_continuous
+from ..generation import stream
+from ..models.loading import load
+from ..models.protocol import Model
+from ..models.ready import on_protocol
+from ..prompts import Tokenizer, chat_prompt, encode
+from ..results import Completion, Event
+from ..sampling import Sampling
+from .arguments import FILTERS, PENALTIES
+from .output import OrderedOutput, log, say, to_json
+from .prompt_files import PromptFile, PromptRecord
 
 # Results leave in the order of the prompts, so a slow row makes later ones wait in memory. Giving
 # the continuous loop this many batches at a time bounds that, and rarely leaves a seat empty.
 BATCHES_AT_A_TIME = 32
+# Row r is seeded with --seed + r * this. With a step of 1, the rows of --seed 1 would be those of
+# --seed 0, moved up by one.
+SEED_STEP_PER_ROW = 1 << 64
 
 
 class Job:
     """Making one loads the model and checks every prompt against it, but generates nothing."""
 
-    def __init__(self, options: Namespace, prompts: list[Prompt] | PromptFile) -> None:
+    def __init__(self, options: Namespace, prompts: list[PromptRecord] | PromptFile) -> None:
         self.options, self.prompts = options, prompts
         self.sampling = _sampling(options)
         self.model, self.tokenizer = _load(options)
+        self.ready = on_protocol(self.model)
         self.prompt_tokens = sum(len(self._ids(prompt)) for prompt in prompts)
         if field := next((name for prompt in prompts for name in prompt.other_fields), None):
             fate = "are copied to the output" if options.output else "need --output to be kept"
@@ -73,21 +78,21 @@ class Job:
             mininterval=0.1 if on_terminal else 10,  # a log keeps every redraw
         )
 
-    def _events(self) -> Generator[tuple[int, Prompt, Event], None, None]:
+    def _events(self) -> Generator[tuple[int, PromptRecord, Event], None, None]:
         """Every event, with its prompt and that prompt's place among all of them."""
         options = self.options
-        continuous = options.prompts_file and not getattr(self.model, "no_cache_reason", None)
+        continuous = options.prompts_file and not self.ready.no_cache_reason
         size = options.batch_size * (BATCHES_AT_A_TIME if continuous else 1)
         remaining = enumerate(self.prompts)
         while group := list(islice(remaining, size)):
             ids = [self._ids(prompt) for _, prompt in group]
-            settings = RowOptions(
-                tokenizer=self.tokenizer,
-                max_new_tokens=options.max_new_tokens,
-                min_new_tokens=options.max_new_tokens if options.exact_length else 0,
-                sampling=[self._sampling_of(row) for row, _ in group],
-                stop=options.stop,
-            )
+            settings: dict[str, Any] = {
+                "tokenizer": self.tokenizer,
+                "max_new_tokens": options.max_new_tokens,
+                "min_new_tokens": options.max_new_tokens if options.exact_length else 0,
+                "sampling": [self._sampling_of(row) for row, _ in group],
+                "stop": options.stop,
+            }
             if continuous:
                 events = stream_continuous(
                     self.model, ids, max_batch=options.batch_size, **settings
@@ -102,10 +107,9 @@ class Job:
         """Each row has a seed of its own, so that its text cannot depend on --batch-size."""
         if self.sampling.seed is None:
             return self.sampling
-        # Not seed + row: the rows of --seed 1 would be those of --seed 0, moved up by one.
-        return replace(self.sampling, seed=self.sampling.seed + (row << 64))
+        return replace(self.sampling, seed=self.sampling.seed + row * SEED_STEP_PER_ROW)
 
-    def _ids(self, prompt: Prompt) -> list[int]:
+    def _ids(self, prompt: PromptRecord) -> list[int]:
         options = self.options
         text_or_ids: str | list[int]
         if isinstance(prompt.content, str) and not options.chat_template:
@@ -116,11 +120,11 @@ class Job:
                 text_or_ids = chat_prompt(self.tokenizer, prompt.content, **thinking)
             except Exception as error:  # A template is a program, and may raise anything.
                 raise ValueError(f"{prompt.origin}: {error}") from error
-        ids = encode(prompt.origin, text_or_ids, self.model, self.tokenizer)
-        check_context(prompt.origin, len(ids), options.max_new_tokens, self.model.context_length)
+        ids = encode(prompt.origin, text_or_ids, self.ready, self.tokenizer)
+        check_context(prompt.origin, len(ids), options.max_new_tokens, self.ready.context_length)
         return ids
 
-    def _record(self, prompt: Prompt, done: Completion) -> dict[str, object]:
+    def _record(self, prompt: PromptRecord, done: Completion) -> dict[str, object]:
         given: dict[str, object] = {"prompt": prompt.content}
         if not isinstance(prompt.content, str):
             text = self.tokenizer.decode(done.prompt_ids, clean_up_tokenization_spaces=False)
@@ -132,7 +136,7 @@ class Job:
         }
         return prompt.other_fields | given | result
 
-    def _verify_length(self, prompt: Prompt, done: Completion) -> str:
+    def _verify_length(self, prompt: PromptRecord, done: Completion) -> str:
         count, wanted = len(done.token_ids), self.options.max_new_tokens
         if count != wanted:
             raise ValueError(f"{prompt.origin}: expected exactly {wanted} new tokens, got {count}")

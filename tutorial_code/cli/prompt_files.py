@@ -20,7 +20,9 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prompt:
+class PromptRecord:
+    """A prompt as the user gave it, before it is tokenised."""
+
     content: str | Messages
     origin: str  # where to send the user if something is wrong with it, such as "a.txt, line 3"
     other_fields: dict[str, Any] = field(default_factory=dict)
@@ -49,10 +51,10 @@ class PromptFile:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Prompt]:
+    def __iter__(self) -> Iterator[PromptRecord]:
         for origin, line in self._lines():
             if not self._is_json:
-                yield Prompt(content=line, origin=origin)
+                yield PromptRecord(content=line, origin=origin)
                 continue
             try:
                 prompt = _parse_record(line, origin)
@@ -100,7 +102,7 @@ def open_prompts(path: str, file_format: str = "auto") -> Iterator[PromptFile]:
         yield PromptFile(copy, "stdin" if path == "-" else path, file_format)
 
 
-def _parse_record(line: str, origin: str) -> Prompt:
+def _parse_record(line: str, origin: str) -> PromptRecord:
     try:
         record = json.loads(line, object_pairs_hook=_refuse_repeated_keys)
     except json.JSONDecodeError as error:
@@ -117,10 +119,10 @@ def _parse_record(line: str, origin: str) -> Prompt:
 
     if "messages" in record:
         _check_messages(record["messages"])
-        return Prompt(content=record.pop("messages"), origin=origin, other_fields=record)
+        return PromptRecord(content=record.pop("messages"), origin=origin, other_fields=record)
     if not isinstance(record["prompt"], str):
         raise ValueError(f'"prompt" must be a string, not {json.dumps(record["prompt"]):.40}')
-    return Prompt(content=record.pop("prompt"), origin=origin, other_fields=record)
+    return PromptRecord(content=record.pop("prompt"), origin=origin, other_fields=record)
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,170 @@
+"""A prefix is refused whenever the model would now give other keys, and only then."""
+
+import copy
+
+import peft
+import pytest
+import tiny
+import torch
+from tiny import assert_same
+
+from tutorial_code import generate, load, prefill, score
+
+START, REST = [5, 6, 7], [8]
+
+
+def assert_stale(model, prefix, cause="changed"):
+    for use in (generate, prefill, lambda *args, prefix: score(*args, [9], prefix=prefix)):
+        with pytest.raises(ValueError, match=f"prefix was made .*{cause}"):
+            use(model, REST, prefix=prefix)
+
+
+def assert_fresh(model, prefix):
+    expected = generate(model, START + REST, max_new_tokens=4, use_cache=False)
+    assert_same(generate(model, REST, prefix=prefix, max_new_tokens=4), expected)
+
+
+@pytest.fixture(params=["ours", "transformers'", "in our adapter"])
+def model(request, checkpoint):
+    if request.param == "transformers'":
+        return tiny.hf_model()
+    backend = "scratch" if request.param == "ours" else "transformers"
+    return load(checkpoint("llama"), device="cpu", backend=backend, pack=False)[0]
+
+
+def a_layer(model):
+    return next(part for part in model.modules() if isinstance(part, torch.nn.Linear))
+
+
+def fused_step(model):
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True).step()
+
+
+def replace_a_layer(model):
+    path = next(path for path, part in model.named_modules() if part is a_layer(model))
+    model.set_submodule(path, torch.nn.Sequential(a_layer(model), torch.nn.Tanh()))
+
+
+CHANGES = {
+    "through .data": lambda m: a_layer(m).weight.data.add_(0.01),
+    "one value through .data": lambda m: a_layer(m).weight.data[3, 5].add_(0.01),
+    "a new .data": lambda m: setattr(a_layer(m).weight, "data", a_layer(m).weight.data * 2),
+    "a fused optimiser": fused_step,
+    "a forward hook": lambda m: a_layer(m).register_forward_hook(lambda _, x, y: 2 * y),
+    "a hook before a layer": lambda m: a_layer(m).register_forward_pre_hook(lambda _, x: x[0] * 2),
+    "a hook before the model": lambda m: m.register_forward_pre_hook(lambda *_: None),
+    "a patched forward": lambda m: setattr(a_layer(m), "forward", lambda x: x),
+    "a layer with no weights": replace_a_layer,
+    "another dtype": lambda m: m.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_noticed(model, change):
+    prefix = prefill(model, START)
+    assert_fresh(model, prefix)
+    CHANGES[change](model)
+    assert_stale(model, prefix)
+
+
+def test_a_large_tensor_is_sampled_in_many_rows_and_columns():
+    model = tiny.hf_model(hidden_size=256)
+    weight = a_layer(model).weight.data
+    for part in (weight[255], weight[:, 101], weight[128:160, 32:64]):
+        prefix = prefill(model, START)
+        part += 1
+        assert_stale(model, prefix)
+
+
+def test_a_hook_counts_for_as_long_as_it_is_there(model):
+    before = prefill(model, START)
+    with a_layer(model).register_forward_hook(lambda _, x, y: 2 * y):
+        assert_fresh(model, during := prefill(model, START))
+    assert_stale(model, during)
+    assert_fresh(model, before)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert_stale(model, before)
+
+
+def test_what_cannot_change_the_keys_is_allowed(model):
+    a_layer(model).register_buffer("table", torch.zeros(1), persistent=False)
+    a_layer(model).register_buffer("unused", torch.tensor(torch.nan))
+    prefix = prefill(model, START)
+    a_layer(model).table += 1
+    model.train().requires_grad_(False)
+    model.register_forward_hook(lambda *_: None)  # runs after the whole model
+    assert_fresh(model, prefix)
+
+
+def test_using_the_model_through_transformers_is_no_change():
+    prefix = prefill(model := tiny.hf_model(), START)
+    model(torch.tensor([START]), output_hidden_states=True).logits.sum().backward()
+    model.generate(torch.tensor([START]), max_new_tokens=2)
+    assert_fresh(model, prefix)
+
+
+def test_a_packed_layer_that_is_replaced_is_noticed(checkpoint):
+    model, other = (load(checkpoint(name), device="cpu")[0] for name in ("llama", "llama-biases"))
+    prefix = prefill(model, START)
+    assert_fresh(model, prefix)
+    model.blocks[0].qkv = other.blocks[0].qkv
+    assert_stale(model, prefix)
+
+
+def test_autocast_must_be_as_it_was():
+    model = tiny.hf_model()
+    with torch.autocast("cpu"):
+        prefix = prefill(model, START)
+        assert len(generate(model, REST, prefix=prefix, max_new_tokens=1)) == 1
+    assert_stale(model, prefix, "autocast")
+
+
+@pytest.fixture
+def lora():
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    config.task_type, config.lora_alpha = "CAUSAL_LM", 64
+    wrapper = peft.get_peft_model(tiny.hf_model(), config, adapter_name="first")
+    wrapper.add_adapter("second", copy.deepcopy(config))
+    return wrapper.eval()
+
+
+@pytest.mark.parametrize("unwrapped", [False, True])
+def test_a_prefix_belongs_to_the_active_adapter(lora, unwrapped):
+    model = lora.get_base_model() if unwrapped else lora
+    prefix = prefill(model, START)
+    with lora.disable_adapter():
+        assert_stale(model, prefix)
+    assert_fresh(model, prefix)
+    lora.set_adapter("second")
+    assert_stale(model, prefix)
+    lora.set_adapter("first")
+    assert_fresh(model, prefix)
+    next(part for part in lora.modules() if hasattr(part, "set_scale")).set_scale("first", 0.5)
+    assert_stale(model, prefix)
+
+
+@pytest.mark.filterwarnings("error:.*uncached")
+def test_a_lora_model_runs_cached_on_its_live_adapter(lora):
+    found = []
+    for name in ("first", "second"):
+        lora.set_adapter(name)
+        expected = lora.generate(input_ids=torch.tensor([START]), max_new_tokens=8)[0, 3:].tolist()
+        found.append(generate(lora, START, max_new_tokens=8)[0].token_ids)
+        assert found[-1] == expected
+    assert found[0] != found[1]
+
+
+@pytest.mark.parametrize("kind", ["prompt tuning", "hooked", "its own stop ids"])
+def test_a_wrapper_that_does_work_of_its_own_is_kept(lora, kind):
+    if kind == "prompt tuning":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        lora = peft.get_peft_model(tiny.hf_model(), config)
+    elif kind == "hooked":
+        lora.register_forward_hook(lambda *_: None)
+    else:
+        lora.generation_config = copy.deepcopy(lora.generation_config)
+    with pytest.raises(ValueError, match="prefill needs our cache"):
+        prefill(lora, START)

@@ -1,0 +1,60 @@
+"""From a batch's logits to each row's next token (chapter 2). Choosing changes no row."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from .options import GREEDY
+from .processors import apply_checked
+from .rows import Choice, Row
+from .sampling import draw, noise_key
+
+
+def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
+    """Each unfinished row and its next token, from logits [B, V], in the order of the results."""
+    logits = logits.float()
+    logprobs = logits.log_softmax(-1)
+    best = logits.max(-1, keepdim=True).indices
+    best_ids, best_logprobs = best[:, 0].tolist(), logprobs.gather(-1, best)[:, 0].tolist()
+
+    for place, row in sorted(enumerate(rows), key=lambda pair: pair[1].index):
+        if row.finished:
+            continue
+        options = row.options
+        has_rules = options.processors or len(row.token_ids) < options.min_new_tokens
+        if options.sampling == GREEDY and not has_rules and not math.isnan(best_logprobs[place]):
+            yield row, Choice(best_ids[place], best_logprobs[place], 0.0)
+        else:
+            # One row at a time, since its filters then work on a shortlist of the vocabulary.
+            token_ids, probs = candidates(row, logits[place])
+            drawn = draw(token_ids, probs, draw_key(row)) if len(token_ids) > 1 else 0
+            yield row, as_choice(row, int(token_ids[drawn]), float(probs[drawn]), logprobs[place])
+
+
+def candidates(row: Row, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """From logits [V], the ids that may come next in this row, and their probabilities."""
+    options = row.options
+    logits = options.sampling.penalise(logits, row.prompt_ids, row.token_ids)
+    for processor, state in zip(options.processors, row.states, strict=True):
+        logits = apply_checked(processor, state, logits, row.index)
+    if len(row.token_ids) < options.min_new_tokens:
+        logits = logits.clone()
+        logits[list(options.stop_ids)] = -math.inf
+    try:
+        return options.sampling.candidates(logits)
+    except ValueError as error:
+        raise ValueError(f"row {row.index}: {error}") from None
+
+
+def draw_key(row: Row, purpose: str = "draw", ahead: int = 0) -> int:
+    """The key to the random numbers for a row's next token, or for the one `ahead` of that."""
+    return noise_key(row.options.seed, len(row.token_ids) + ahead, purpose)
+
+
+def as_choice(row: Row, token_id: int, prob: float, logprobs: Tensor) -> Choice:
+    """A token that was drawn with probability `prob`. `logprobs` [V] are the model's own."""
+    logprob = float(logprobs[token_id])
+    if math.isnan(logprob):
+        raise ValueError(f"row {row.index}: the model's logits contain NaN or infinity")
+    return Choice(token_id, logprob, math.log(prob))

@@ -1,0 +1,117 @@
+"""The cache of `generate`: one `KVCache` for each group of rows that are about as long.
+
+In a single `KVCache` every row has as many slots as the longest one, so one long prompt would
+cost each short row its memory. Most batches make one group. A group also grows as it fills up,
+so memory follows the tokens that are made, and not the most that could be.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+
+from torch import Tensor
+
+from .cache import Allocate, BaseCache, KVCache, Slots, fill_gaps
+
+Home = tuple[KVCache, int]  # the group that holds a row, and the row's place in it
+
+
+class GroupedCache(BaseCache):
+    """`Runner.new_cache` makes one.
+
+    Args:
+        groups: which rows share a `KVCache`.
+        lengths: by row, how many tokens to make room for at the start.
+        limit: no row will be longer than this.
+        check_memory: raises if a cache of so many more tokens would not fit.
+        allocate: makes the tensors.
+    """
+
+    def __init__(
+        self,
+        groups: list[list[int]],
+        lengths: Sequence[int],
+        limit: int,
+        check_memory: Callable[[int], None],
+        allocate: Allocate,
+    ) -> None:
+        self._limit, self._check_memory = limit, check_memory
+        homes: dict[int, Home] = {}
+        for rows in groups:
+            capacity = self._with_spare(max(lengths[row] for row in rows))
+            group = KVCache(len(rows), capacity, allocate=allocate)
+            homes |= {row: (group, place) for place, row in enumerate(rows)}
+        self._homes = [homes[row] for row in range(len(lengths))]
+        check_memory(sum(group.capacity for group, _ in self._homes))
+
+    @property
+    def lengths(self) -> list[int]:
+        return [group.lengths[place] for group, place in self._homes]
+
+    @lengths.setter
+    def lengths(self, lengths: list[int]) -> None:
+        for (group, place), length in zip(self._homes, lengths, strict=True):
+            group.lengths[place] = length
+
+    def groups(self) -> list[list[int]]:
+        return list(self._members().values())
+
+    def plan(self, rows: Sequence[int], positions: Tensor) -> Slots:
+        groups, places = zip(*(self._homes[row] for row in rows), strict=True)
+        if len(set(groups)) > 1:
+            raise ValueError(f"rows {list(rows)} are not all in one of the groups {self.groups()}")
+        group, needed = groups[0], int(positions.max()) + 1
+        if needed > group.capacity:
+            capacity = self._with_spare(needed)
+            self._check_memory(len(group.lengths) * (capacity - group.capacity))
+            group.grow(capacity)
+        return group.plan(places, positions)
+
+    def select(self, rows: Iterable[int]) -> "GroupedCache":
+        homes, taken = self._rehouse(rows)
+        copies = {group: group.select(places) for group, places in taken.items()}
+        result = copy(self)
+        result._homes = [(copies[group], place) for group, place in homes]
+        return result
+
+    def reorder(self, rows: Iterable[int]) -> None:
+        self._homes, taken = self._rehouse(rows)
+        for group, places in taken.items():
+            group.reorder(places)
+
+    def drop(self, rows: Iterable[int]) -> list[int]:
+        # Not by way of `reorder`: a group moves fewest rows if it fills its own gaps.
+        dropped = set(self.check_rows(rows))
+        for group, members in self._members().items():
+            kept = group.drop(place for place, row in enumerate(members) if row in dropped)
+            for new, old in enumerate(kept):
+                self._homes[members[old]] = group, new
+        order = fill_gaps([row not in dropped for row in range(len(self._homes))])
+        self._homes = [self._homes[row] for row in order]
+        return order
+
+    def copy_from(self, source: "GroupedCache", rows: Sequence[int]) -> None:
+        """Make each row i a copy of row `rows[i]` of another cache."""
+        for (group, place), row in zip(self._homes, rows, strict=True):
+            group.copy_row(place, *source._homes[row])
+
+    def _with_spare(self, tokens: int) -> int:
+        """Growing copies all that a group holds, so take enough room to make it rare."""
+        return min(tokens + max(tokens // 2, 64), self._limit)
+
+    def _members(self) -> dict[KVCache, list[int]]:
+        """Each group's rows, in the order of their places."""
+        members: dict[KVCache, list[int]] = {}
+        for row, (group, _) in sorted(enumerate(self._homes), key=lambda pair: pair[1][1]):
+            members.setdefault(group, []).append(row)
+        return members
+
+    def _rehouse(self, rows: Iterable[int]) -> tuple[list[Home], dict[KVCache, list[int]]]:
+        """The homes of a batch of these rows, and for each group the old places that it takes."""
+        homes: list[Home] = []
+        taken: dict[KVCache, list[int]] = {}
+        for row in self.check_rows(rows):
+            group, place = self._homes[row]
+            places = taken.setdefault(group, [])
+            homes.append((group, len(places)))
+            places.append(place)
+        return homes, taken

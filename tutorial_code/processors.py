@@ -1,0 +1,73 @@
+"""Logits processors: a caller's own rules for which token may come next."""
+
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+
+@runtime_checkable
+class RowProcessor(Protocol):
+    """A processor with a state for each row. The row holds the state; the processor holds none.
+
+    No method may change a state that it is given. So rows that fork can share one, and a token
+    that is thrown away leaves nothing to undo.
+    """
+
+    def start(self, prompt_ids: list[int], /) -> Any:
+        """The state of a row that has no new tokens yet."""
+
+    def apply(self, state: Any, logits: Tensor, /) -> Tensor:
+        """New logits [V] from the row's logits [V], which are a copy and may be changed."""
+
+    def advance(self, state: Any, token_id: int, /) -> Any:
+        """The state after this token."""
+
+
+PlainProcessor = Callable[[Tensor, Tensor], Tensor]  # (ids [1, T], logits [1, V]) -> logits [1, V]
+LogitsProcessor = RowProcessor | PlainProcessor
+
+
+def as_row_processor(given: Any) -> RowProcessor:
+    if isinstance(given, RowProcessor):
+        return given
+    if callable(given):
+        return _Plain(given)
+    missing = [name for name in ("start", "apply", "advance") if not hasattr(given, name)]
+    raise TypeError(
+        f"each of logits_processors must be a function, or have start, apply and advance, but "
+        f"{reprlib.repr(given)} has no {' or '.join(missing)}"
+    )
+
+
+def apply_checked(processor: RowProcessor, state: Any, logits: Tensor, row: int) -> Tensor:
+    """Apply a processor to a copy of one row's logits [V], and check what comes back."""
+    result = processor.apply(state, logits.clone())
+    batch = [1] if isinstance(processor, _Plain) else []  # a plain function works on [1, V]
+    expected = [*batch, len(logits)]
+    got = list(result.shape) if isinstance(result, Tensor) else result
+    if not isinstance(result, Tensor) or got != expected:
+        raise ValueError(
+            f"row {row}: a logits processor must return logits of shape {expected}, "
+            f"got {reprlib.repr(got)}"
+        )
+    return result.detach().flatten()
+
+
+@dataclass(frozen=True)
+class _Plain:
+    """A function in transformers' style. Its state is the row's ids so far, [1, T]."""
+
+    function: PlainProcessor
+
+    def start(self, prompt_ids: list[int]) -> Tensor:
+        return torch.tensor([prompt_ids])
+
+    def apply(self, ids: Tensor, logits: Tensor) -> Tensor:
+        return self.function(ids.to(logits.device, copy=True), logits[None])
+
+    def advance(self, ids: Tensor, token_id: int) -> Tensor:
+        return torch.cat([ids, ids.new_tensor([[token_id]])], 1)
