@@ -5,7 +5,7 @@ import argparse
 import torch
 import transformers
 
-from . import generation, growth, llama_cpp, memory, quality, serving
+from . import generation, growth, llama_cpp, memory, padding, quality, serving
 from .harness import describe_machine
 
 BENCHMARKS = {
@@ -15,6 +15,7 @@ BENCHMARKS = {
         llama_cpp.llama_cpp,
         generation.eight_rows,
         generation.ragged_rows,
+        padding.long_and_short,
         generation.long_prefill,
         generation.top_p,
         generation.bfloat16,
