@@ -78,6 +78,16 @@ def test_drop_moves_one_row_in_place(cache):
     assert cache.keys[0].data_ptr() == memory
 
 
+def test_a_readers_subclass_may_have_a_reorder_of_its_own():
+    class ForBeams(KVCache):
+        def reorder(self, parents, scores):
+            raise AssertionError("only the reader calls this")
+
+    write(cache := ForBeams(2, 1), [[1], [2]], [[0], [0]])
+    cache.drop([0])
+    assert held(cache) == [[2]]
+
+
 def test_fill_gaps_keeps_every_row_once_and_moves_no_more_than_it_must():
     for bits in range(64):
         keep = [bool(bits >> row & 1) for row in range(6)]

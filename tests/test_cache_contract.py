@@ -43,7 +43,7 @@ def write(cache, new):
             if count := len(new[row]):
                 numbers[place, -count:] = torch.tensor(new[row])
                 positions[place, -count:] = cache.lengths[row] + torch.arange(count)
-        slots = cache.plan(rows, positions)
+        slots = cache.slots_for(rows, positions)
         for layer in range(LAYERS):
             k = numbers[:, None, :, None] + layer
             keys, values = slots.update(layer, k, -k, positions)
@@ -128,9 +128,9 @@ def test_update_needs_no_plan_and_reads_positions_that_changed_in_place(cache):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda c: c.plan([0], torch.tensor([[3]])), "hole"),
-        (lambda c: c.plan([0], torch.tensor([[2, 4]])), "hole"),
-        (lambda c: c.plan([0], torch.tensor([[2], [2]])), "shape"),
+        (lambda c: c.slots_for([0], torch.tensor([[3]])), "hole"),
+        (lambda c: c.slots_for([0], torch.tensor([[2, 4]])), "hole"),
+        (lambda c: c.slots_for([0], torch.tensor([[2], [2]])), "shape"),
         (lambda c: c.rewind(3), "cannot rewind"),
         (lambda c: c.select([ROWS]), "below 4"),
         (lambda c: c.reorder([0, -1]), "below 4"),
@@ -145,13 +145,13 @@ def test_misuse_is_refused_and_changes_nothing(cache, misuse, message):
 
 
 def test_a_plan_that_is_not_carried_out_changes_nothing(cache):
-    cache.plan([0], torch.tensor([[0, 1]]))
+    cache.slots_for([0], torch.tensor([[0, 1]]))
     assert cache.lengths == [0] * ROWS
 
 
 def test_rows_of_different_groups_cannot_share_a_plan():
     with pytest.raises(ValueError, match="not all in one of the groups"):
-        grouped([[0, 3], [1, 2]]).plan([0, 1], torch.zeros(2, 1, dtype=torch.long))
+        grouped([[0, 3], [1, 2]]).slots_for([0, 1], torch.zeros(2, 1, dtype=torch.long))
 
 
 def test_a_paged_cache_gives_back_the_pages_that_it_no_longer_needs():

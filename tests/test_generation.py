@@ -407,6 +407,12 @@ def test_a_call_can_be_stepped_through_in_a_debugger(loop):
     assert {loop.__name__, "append"} <= visited
 
 
+def test_a_model_may_have_lazy_layers_and_no_eos_ids():
+    model = Scripted([EOS], eos_ids=None)
+    model.unused = torch.nn.LazyLinear(1)
+    assert generate(model, [3], max_new_tokens=2)[0].token_ids == [EOS, EOS]
+
+
 def test_a_model_off_the_protocol_is_told_what_it_lacks():
     with pytest.raises(TypeError, match="Linear has no vocab_size"):
         generate(torch.nn.Linear(1, 1), [0])
@@ -518,11 +524,14 @@ def test_an_unfinished_character_is_marked_when_the_row_ends(gpt2):
 def test_a_model_that_ignores_the_cache_is_given_whole_texts(tiny_model, loop):
     class Forgetful(Scripted):
         def forward(self, ids, positions, cache=None, keep=1):
-            return tiny_model()(ids, positions, None, keep)
+            self.calls.append(cache is not None)
+            logits = tiny_model()(ids, positions, None, keep)
+            return logits if cache is None else -logits  # as if it had masked for a cache
 
     prompts, options = [tiny.random_ids(9), [5, 6]], {"max_new_tokens": 4, "prefill_chunk": 4}
     with pytest.warns(UserWarning, match=r"never calls cache\.update") as caught:
-        rows = loop(Forgetful([0]), prompts, **options)
+        rows = loop(model := Forgetful([0]), prompts, **options)
+    assert sum(model.calls) == 1
     assert [warning.filename for warning in caught] == [__file__]
     assert_same(rows, generate(tiny_model(), prompts, **options))
 

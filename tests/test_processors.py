@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import pytest
 import tiny
@@ -121,6 +122,13 @@ def test_both_kinds_run_in_the_order_given():
         return generate(Scripted([5]), [9], logits_processors=processors)[0].token_ids[0]
 
     assert (first_token(NoRepeats(), want_nine), first_token(want_nine, NoRepeats())) == (9, 5)
+
+
+def test_a_callable_that_claims_every_attribute_is_a_plain_function():
+    spy = mock.Mock(side_effect=no_repeats)
+    assert generate(Scripted([5]), [5], max_new_tokens=1, logits_processors=[spy])[0].token_ids != [
+        5
+    ]
 
 
 def test_a_faulty_processor_is_named():

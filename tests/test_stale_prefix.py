@@ -1,6 +1,7 @@
 """A prefix is refused whenever the model would now give other keys, and only then."""
 
 import copy
+import pickle
 
 import peft
 import pytest
@@ -78,6 +79,18 @@ def test_a_large_tensor_is_sampled_in_many_rows_and_columns():
         assert_stale(model, prefix)
 
 
+def test_a_patched_class_is_noticed(model, monkeypatch):
+    prefix = prefill(model, START)
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: x)
+    assert_stale(model, prefix)
+
+
+def test_a_prefix_can_be_copied_and_pickled(model):
+    prefix = prefill(model, START)
+    assert_fresh(model, copy.deepcopy(prefix))
+    assert pickle.loads(pickle.dumps(prefix)).prompt_ids == [START]
+
+
 def test_a_hook_counts_for_as_long_as_it_is_there(model):
     before = prefill(model, START)
     with a_layer(model).register_forward_hook(lambda _, x, y: 2 * y):
@@ -89,10 +102,12 @@ def test_a_hook_counts_for_as_long_as_it_is_there(model):
 
 
 def test_what_cannot_change_the_keys_is_allowed(model):
-    a_layer(model).register_buffer("table", torch.zeros(1), persistent=False)
-    a_layer(model).register_buffer("unused", torch.tensor(torch.nan))
+    layer = a_layer(model)
+    layer.register_buffer("table", torch.zeros(1))
+    layer.register_parameter("unused", torch.nn.Parameter(torch.tensor(torch.nan)))
     prefix = prefill(model, START)
-    a_layer(model).table += 1
+    layer.table = torch.ones(2)
+    layer.forward = layer.forward  # as after a patch is undone
     model.train().requires_grad_(False)
     model.register_forward_hook(lambda *_: None)  # runs after the whole model
     assert_fresh(model, prefix)
@@ -157,11 +172,20 @@ def test_a_lora_model_runs_cached_on_its_live_adapter(lora):
     assert found[0] != found[1]
 
 
-@pytest.mark.parametrize("kind", ["prompt tuning", "hooked", "its own stop ids"])
-def test_a_wrapper_that_does_work_of_its_own_is_kept(lora, kind):
+@pytest.mark.parametrize(
+    "kind", ["prompt tuning", "copied layers", "a layer less", "patched", "hooked", "own stop ids"]
+)
+def test_a_wrapper_is_kept_where_the_model_inside_might_differ(lora, kind):
     if kind == "prompt tuning":
         config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
         lora = peft.get_peft_model(tiny.hf_model(), config)
+    elif kind == "copied layers":
+        config = peft.LoraConfig(target_modules=["v_proj"], layer_replication=[(0, 2), (1, 2)])
+        lora = peft.get_peft_model(tiny.hf_model(), config)
+    elif kind == "a layer less":
+        del lora.get_base_model().model.layers[1]
+    elif kind == "patched":
+        lora.get_base_model().model.layers[1].self_attn.forward = lambda *_, **__: None
     elif kind == "hooked":
         lora.register_forward_hook(lambda *_: None)
     else:

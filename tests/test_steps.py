@@ -68,6 +68,28 @@ def test_rows_of_like_length_share_every_call():
     assert model.calls == [(3, 14), (3, 1)]
 
 
+def test_without_shrinking_every_pass_has_every_row():
+    prompts = [[3] * 10] * 7 + [[3] * 2000]
+    generate(model := Scripted([5]), prompts, max_new_tokens=2, prefill_chunk=2000, shrink=False)
+    assert model.calls == [(8, 2000), (8, 1)]
+
+
+def test_the_parts_logits_are_put_together_exactly(tiny_model):
+    class ReusesItsOutput(Scripted):
+        output = torch.zeros(4, 1, tiny.VOCAB)
+
+        def forward(self, ids, positions, cache=None, keep=1):
+            return self.output[: len(ids)].copy_(inner(ids, positions, cache, keep))
+
+    inner, prompts = tiny_model(pack=False), [tiny.random_ids(3), tiny.random_ids(70, 1)]
+    expected = torch.cat([prefill(inner, ids).logits for ids in prompts])
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(prefill(ReusesItsOutput([0]), prompts).logits, expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_prompts_that_are_read_apart_can_still_be_continued_together():
     generate(model := Scripted([5]), [[3] * 200, [3] * 4, [3] * 5], max_new_tokens=2)
     assert model.calls == [(2, 5), (1, 200), (3, 1)]
@@ -118,7 +140,7 @@ class WithoutPads:
     def __call__(self, *args, **kwargs):
         raise AssertionError("a model that takes steps is not given pads")
 
-    def run_step(self, step):
+    def forward_unpadded(self, step):
         self.steps.append([len(ids) for ids in step.tokens])
         logits = torch.zeros(len(step.rows), step.keep, self.vocab_size)
         for place, (row, ids, span) in enumerate(
@@ -126,7 +148,7 @@ class WithoutPads:
         ):
             if ids:
                 positions, keep = torch.tensor([span]), min(step.keep, len(ids))
-                slots = step.cache and step.cache.plan([row], positions)
+                slots = step.cache and step.cache.slots_for([row], positions)
                 logits[place, -keep:] = self.model(torch.tensor([ids]), positions, slots, keep)[0]
         return logits
 

@@ -3,6 +3,10 @@
 One rule keeps it simple: a token's slot is its position. A pad has position -1 and is never
 stored, so a row has no holes and there is no mask to carry along.
 
+Read `KVCache` first: it is chapter 1's cache. A forward pass uses it in two moves. `slots_for`
+checks the positions and works out where the new keys go, once. The model gets the result as its
+`cache`, and each layer calls `update` on it. A cache's row number is what chapter 4 calls a place.
+
 Shapes: B rows, Hkv key/value heads, T tokens in this call, S slots, D head size.
 """
 
@@ -36,12 +40,12 @@ def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class BaseCache(ABC):
-    """What a loop may ask of any cache. A new kind supplies `plan`, `select` and `reorder`."""
+    """What a loop may ask of any cache. A new kind writes the three abstract methods."""
 
     lengths: list[int]  # by row: how many tokens it holds, and so the position of its next one
 
     @abstractmethod
-    def plan(self, rows: Sequence[int], positions: Tensor) -> "Slots":
+    def slots_for(self, rows: Sequence[int], positions: Tensor) -> "Slots":
         """Work out, once for all layers, where these rows' tokens at positions [B, T] will go."""
 
     @abstractmethod
@@ -49,16 +53,20 @@ class BaseCache(ABC):
         """A copy that holds these rows. Name a row twice to branch it."""
 
     @abstractmethod
+    def _reorder(self, rows: list[int]) -> None:
+        """`reorder`, for rows that have been checked."""
+
     def reorder(self, rows: Iterable[int]) -> None:
         """`select`, in place: row i becomes what row `rows[i]` was."""
+        self._reorder(self.check_rows(rows))
 
     def groups(self) -> list[list[int]]:
-        """The rows that may go into one `plan` together. In most caches, all of them may."""
+        """The rows that may share a forward pass. In most caches, all of them may."""
         return [list(range(len(self.lengths)))]
 
     def update(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """`Slots.update` on all rows, for code that calls a model by itself and made no plan."""
-        return self.plan(range(len(self.lengths)), positions).update(layer, k, v, positions)
+        """`Slots.update` on all rows, for code that passes the cache itself to a model."""
+        return self.slots_for(range(len(self.lengths)), positions).update(layer, k, v, positions)
 
     def rewind(self, lengths: int | Sequence[int]) -> None:
         """Forget all but the first `lengths` tokens of each row. Later writes replace the rest."""
@@ -77,7 +85,7 @@ class BaseCache(ABC):
         dropped = set(self.check_rows(rows))
         order = fill_gaps([row not in dropped for row in range(len(self.lengths))])
         if dropped:
-            self.reorder(order)
+            self._reorder(order)
         return order
 
     def check_rows(self, rows: Iterable[int]) -> list[int]:
@@ -121,8 +129,8 @@ class Slots(ABC):
 
     def update(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Store k and v [B, Hkv, T, D]. Returns the rows' keys and values, each [B, Hkv, S, D]."""
-        if positions is not self.positions:  # the model made its own, which need their own plan
-            return self.cache.plan(self.rows, positions).update(layer, k, v, positions)
+        if positions is not self.positions:  # the model made its own, which need slots of their own
+            return self.cache.slots_for(self.rows, positions).update(layer, k, v, positions)
         keys, values = self.write(layer, k, v)
         self.cache.lengths = self.new_lengths
         return keys, values
@@ -146,7 +154,7 @@ class KVCache(BaseCache):
         self.keys: dict[int, Tensor] = {}  # layer -> [B, Hkv, capacity, D]
         self.values: dict[int, Tensor] = {}
 
-    def plan(self, rows: Sequence[int], positions: Tensor) -> "DenseSlots":
+    def slots_for(self, rows: Sequence[int], positions: Tensor) -> "DenseSlots":
         return DenseSlots(self, rows, positions)
 
     def select(self, rows: Iterable[int], *, capacity: int | None = None) -> "KVCache":
@@ -156,8 +164,7 @@ class KVCache(BaseCache):
             copy.copy_row(new, self, old)
         return copy
 
-    def reorder(self, rows: Iterable[int]) -> None:
-        rows = self.check_rows(rows)
+    def _reorder(self, rows: list[int]) -> None:
         if len(rows) > len(self.lengths):  # the tensors are too small for that
             copy = self.select(rows)
             self.lengths, self.keys, self.values = copy.lengths, copy.keys, copy.values
@@ -191,12 +198,12 @@ class KVCache(BaseCache):
             raise ValueError(f"capacity={self.capacity} cannot hold a row of {used} tokens")
         for layer, k in source.keys.items():
             v = source.values[layer]
-            keys, values = self.tensors(layer, k, v)
+            keys, values = self.layer_tensors(layer, k, v)
             keys[row, :, :used] = k[source_row, :, :used]
             values[row, :, :used] = v[source_row, :, :used]
         self.lengths[row] = used
 
-    def tensors(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def layer_tensors(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, which must be of the same kind as k and v."""
         if layer not in self.keys:
             shape = (len(self.lengths), k.shape[1], self.capacity)
@@ -233,15 +240,15 @@ class DenseSlots(Slots):
         self._all_rows = self.rows == list(range(len(cache.lengths)))
         if self.has_pads or not self._all_rows:
             # For each real token: where it is in this pass, and where it goes in the cache.
-            places, columns = (positions >= 0).nonzero(as_tuple=True)
-            self._source = places, slice(None), columns
-            cache_rows = positions.new_tensor(self.rows)[places]
-            self._target = cache_rows, slice(None), positions[places, columns]
+            indices, columns = (positions >= 0).nonzero(as_tuple=True)
+            self._source = indices, slice(None), columns
+            cache_rows = positions.new_tensor(self.rows)[indices]
+            self._target = cache_rows, slice(None), positions[indices, columns]
         else:
             self._slots = positions[:, None, :, None]
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.cache.tensors(layer, k, v)
+        keys, values = self.cache.layer_tensors(layer, k, v)
         if self.has_pads or not self._all_rows:
             keys[self._target], values[self._target] = k[self._source], v[self._source]
         else:  # the usual decode step, for which this is quicker

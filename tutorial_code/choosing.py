@@ -12,7 +12,7 @@ from .sampling import draw, noise_key
 
 
 def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
-    """Each unfinished row and its next token, from logits [B, V], in the order of the results."""
+    """Each unfinished row and its next token, from logits [B, V], in the order of the prompts."""
     logits = logits.float()
     logprobs = logits.log_softmax(-1)
     best = logits.max(-1, keepdim=True).indices
@@ -22,9 +22,10 @@ def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
         if row.finished:
             continue
         options = row.options
-        has_rules = options.processors or len(row.token_ids) < options.min_new_tokens
-        if options.sampling == GREEDY and not has_rules and not math.isnan(best_logprobs[place]):
-            yield row, Choice(best_ids[place], best_logprobs[place], 0.0)
+        edits_logits = options.processors or len(row.token_ids) < options.min_new_tokens
+        takes_best = options.sampling == GREEDY and not edits_logits
+        if takes_best and not math.isnan(best_logprobs[place]):  # the other way names a NaN's cause
+            yield row, Choice(best_ids[place], best_logprobs[place], sampled_logprob=0.0)
         else:
             # One row at a time, since its filters then work on a shortlist of the vocabulary.
             token_ids, probs = candidates(row, logits[place])

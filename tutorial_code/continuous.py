@@ -175,10 +175,10 @@ class Scheduler:
             else:
                 self.waiting.appendleft(row)
                 break
-        for batch in _prefill_batches(counts, self.runner.model.tokens_per_call):
+        for batch in _prefill_batches(counts, self.runner.model.call_cost_in_tokens):
             sequences = [request.row.ids[: request.held + counts[request]] for request in batch]
             # Together, as a split could run a row before the one that fills its shared pages.
-            self.runner.feed(sequences, self._cache(batch), prefill=True, together=True)
+            self.runner.feed(sequences, self._cache(batch), trace_as_prefill=True, together=True)
             for request in batch:
                 request.held += counts[request]
 
@@ -207,7 +207,7 @@ class Scheduler:
         return PagedCache(self.pool, [r.table for r in requests], [r.held for r in requests])
 
 
-def _prefill_batches(counts: dict[Request, int], tokens_per_call: int) -> list[list[Request]]:
+def _prefill_batches(counts: dict[Request, int], call_cost_in_tokens: int) -> list[list[Request]]:
     """These requests, in order. One joins the last call if its pads cost less than a new call."""
 
     def pads(batch: list[Request]) -> int:
@@ -216,7 +216,7 @@ def _prefill_batches(counts: dict[Request, int], tokens_per_call: int) -> list[l
 
     batches: list[list[Request]] = []
     for request in counts:
-        if batches and pads([*batches[-1], request]) - pads(batches[-1]) <= tokens_per_call:
+        if batches and pads([*batches[-1], request]) - pads(batches[-1]) <= call_cost_in_tokens:
             batches[-1].append(request)
         else:
             batches.append([request])

@@ -43,7 +43,7 @@ def generate(
     """Continue each prompt. Returns one `Completion` per prompt, in their order.
 
     Args:
-        model: from `load`, a transformers causal LM, or your own module on the protocol.
+        model: from `load`, a transformers causal LM, or one that fits `models/protocol.py`.
         prompts: a string, a list of ids, a list of either, or a 1-D or 2-D tensor.
         tokenizer: needed for text in, text out and stop strings.
         max_new_tokens: one number, or a list with one per prompt.
@@ -58,7 +58,7 @@ def generate(
         logits_processors: functions `(ids [1, T], logits [1, V]) -> logits`, or objects with
             `start`, `apply` and `advance`, which get a state for each row.
         use_cache: False computes the whole sequence at every step: the slow reference.
-        shrink: False keeps finished rows in the batch until the last one ends.
+        shrink: False keeps every row in every forward pass, finished or not, however it is padded.
         prefill_chunk: the most prompt tokens per row in one forward pass.
         trace: a `Trace` to fill.
     """
@@ -105,12 +105,16 @@ def stream(
     trace: Trace | None = None,
 ) -> Generator[Event, None, None]:
     """`generate`, as an `Event` for each token as it comes. Bad arguments are refused at once."""
-    runner = Runner(model, prefill_chunk=prefill_chunk, use_cache=use_cache, trace=trace)
+    runner = Runner(
+        model, prefill_chunk=prefill_chunk, use_cache=use_cache, split_rows=shrink, trace=trace
+    )
     sequences = encode_prompts(
-        runner.model, prompts, tokenizer, attention_mask, first=prefix is None
+        runner.model, prompts, tokenizer, attention_mask, add_bos=prefix is None
     )
     if prefix is not None:
-        sequences = with_prefix(prefix, runner.model, sequences, isinstance(prompts, str))
+        sequences = with_prefix(
+            prefix, runner.model, sequences, one_for_all=isinstance(prompts, str)
+        )
     options = Options(
         runner.model,
         len(sequences),
@@ -128,12 +132,14 @@ def stream(
     runner.check_memory(sum(row.min_length for row in rows))
     if use_cache:
         runner.warn_if_uncached()
-    return runner.recorder.watch(_step_together(runner, rows, prefix, shrink))
+    events = _step_together(runner, rows, prefix, shrink)
+    return runner.recorder.watch(events)  # the same events: it only fills the trace
 
 
 def _step_together(
     runner: Runner, rows: list[Row], prefix: Prefix | None, shrink: bool
 ) -> Generator[Event, None, None]:
+    """The loop. Pads and positions are not here: `feed` works them out from the cache's lengths."""
     yield from (row.empty_event() for row in rows if row.finished)
     sequences = [row.ids for row in rows]
     cache = runner.new_cache(sequences, limit=max((row.max_length for row in rows), default=0))
@@ -149,7 +155,7 @@ def _step_together(
             rows = [rows[place] for place in places]
 
         # 2. The model reads what the cache lacks: first the prompts, and then one token a row.
-        logits = runner.feed([row.ids for row in rows], cache, prefill=step == 0)[:, -1]
+        logits = runner.feed([row.ids for row in rows], cache, trace_as_prefill=step == 0)[:, -1]
         runner.recorder.step([row.index for row in rows])
 
         # 3. Each row gets its next token, and decides whether that one is its last.

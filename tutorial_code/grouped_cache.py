@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .cache import Allocate, BaseCache, KVCache, Slots, fill_gaps
 
-Home = tuple[KVCache, int]  # the group that holds a row, and the row's place in it
+Home = tuple[KVCache, int]  # the group that holds a row, and the row's index in that group
 
 
 class GroupedCache(BaseCache):
@@ -39,24 +39,24 @@ class GroupedCache(BaseCache):
         for rows in groups:
             capacity = self._with_spare(max(lengths[row] for row in rows))
             group = KVCache(len(rows), capacity, allocate=allocate)
-            homes |= {row: (group, place) for place, row in enumerate(rows)}
+            homes |= {row: (group, index) for index, row in enumerate(rows)}
         self._homes = [homes[row] for row in range(len(lengths))]
         check_memory(sum(group.capacity for group, _ in self._homes))
 
     @property
     def lengths(self) -> list[int]:
-        return [group.lengths[place] for group, place in self._homes]
+        return [group.lengths[index] for group, index in self._homes]
 
     @lengths.setter
     def lengths(self, lengths: list[int]) -> None:
-        for (group, place), length in zip(self._homes, lengths, strict=True):
-            group.lengths[place] = length
+        for (group, index), length in zip(self._homes, lengths, strict=True):
+            group.lengths[index] = length
 
     def groups(self) -> list[list[int]]:
         return list(self._members().values())
 
-    def plan(self, rows: Sequence[int], positions: Tensor) -> Slots:
-        groups, places = zip(*(self._homes[row] for row in rows), strict=True)
+    def slots_for(self, rows: Sequence[int], positions: Tensor) -> Slots:
+        groups, indices = zip(*(self._homes[row] for row in rows), strict=True)
         if len(set(groups)) > 1:
             raise ValueError(f"rows {list(rows)} are not all in one of the groups {self.groups()}")
         group, needed = groups[0], int(positions.max()) + 1
@@ -64,25 +64,25 @@ class GroupedCache(BaseCache):
             capacity = self._with_spare(needed)
             self._check_memory(len(group.lengths) * (capacity - group.capacity))
             group.grow(capacity)
-        return group.plan(places, positions)
+        return group.slots_for(indices, positions)
 
     def select(self, rows: Iterable[int]) -> "GroupedCache":
-        homes, taken = self._rehouse(rows)
-        copies = {group: group.select(places) for group, places in taken.items()}
+        homes, taken = self._rehouse(self.check_rows(rows))
+        copies = {group: group.select(indices) for group, indices in taken.items()}
         result = copy(self)
-        result._homes = [(copies[group], place) for group, place in homes]
+        result._homes = [(copies[group], index) for group, index in homes]
         return result
 
-    def reorder(self, rows: Iterable[int]) -> None:
+    def _reorder(self, rows: list[int]) -> None:
         self._homes, taken = self._rehouse(rows)
-        for group, places in taken.items():
-            group.reorder(places)
+        for group, indices in taken.items():
+            group.reorder(indices)
 
     def drop(self, rows: Iterable[int]) -> list[int]:
         # Not by way of `reorder`: a group moves fewest rows if it fills its own gaps.
         dropped = set(self.check_rows(rows))
         for group, members in self._members().items():
-            kept = group.drop(place for place, row in enumerate(members) if row in dropped)
+            kept = group.drop(index for index, row in enumerate(members) if row in dropped)
             for new, old in enumerate(kept):
                 self._homes[members[old]] = group, new
         order = fill_gaps([row not in dropped for row in range(len(self._homes))])
@@ -91,27 +91,27 @@ class GroupedCache(BaseCache):
 
     def copy_from(self, source: "GroupedCache", rows: Sequence[int]) -> None:
         """Make each row i a copy of row `rows[i]` of another cache."""
-        for (group, place), row in zip(self._homes, rows, strict=True):
-            group.copy_row(place, *source._homes[row])
+        for (group, index), row in zip(self._homes, rows, strict=True):
+            group.copy_row(index, *source._homes[row])
 
     def _with_spare(self, tokens: int) -> int:
         """Growing copies all that a group holds, so take enough room to make it rare."""
         return min(tokens + max(tokens // 2, 64), self._limit)
 
     def _members(self) -> dict[KVCache, list[int]]:
-        """Each group's rows, in the order of their places."""
+        """Each group's rows, in the order in which it holds them."""
         members: dict[KVCache, list[int]] = {}
         for row, (group, _) in sorted(enumerate(self._homes), key=lambda pair: pair[1][1]):
             members.setdefault(group, []).append(row)
         return members
 
-    def _rehouse(self, rows: Iterable[int]) -> tuple[list[Home], dict[KVCache, list[int]]]:
-        """The homes of a batch of these rows, and for each group the old places that it takes."""
+    def _rehouse(self, rows: list[int]) -> tuple[list[Home], dict[KVCache, list[int]]]:
+        """The homes of a batch of these rows, and for each group the old indices that it takes."""
         homes: list[Home] = []
         taken: dict[KVCache, list[int]] = {}
-        for row in self.check_rows(rows):
-            group, place = self._homes[row]
-            places = taken.setdefault(group, [])
-            homes.append((group, len(places)))
-            places.append(place)
+        for row in rows:
+            group, index = self._homes[row]
+            indices = taken.setdefault(group, [])
+            homes.append((group, len(indices)))
+            indices.append(index)
         return homes, taken

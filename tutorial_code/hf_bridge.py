@@ -19,7 +19,7 @@ from .models.adapter import Adapter
 from .models.attention import Attention
 from .models.configs import CACHE_KEYWORDS, as_id_list, require_transformers
 from .padding import positions_from_mask
-from .processors import RowProcessor, apply_checked
+from .processors import RowProcessor, apply_checked, is_row_processor
 from .prompts import encode_prompts
 from .runner import Runner
 from .trace import Recorder, Trace
@@ -166,6 +166,7 @@ class Loop:
             Adapter(model, self.attention),
             prefill_chunk=getattr(config, "prefill_chunk_size", None) or self.prefill_chunk,
             use_cache=config.use_cache is not False,
+            split_rows=self.lockstep == "shrink",
             trace=self.trace,
         )
         if config.use_cache is not False:
@@ -185,13 +186,15 @@ class Loop:
         running = input_ids.new_ones(B, dtype=torch.bool)
         active = list(range(B))  # for each row of the cache, its place in the batch
         process = type(logits_processor)(
-            _RowByRow(each, rows, running) if isinstance(each, RowProcessor) else each
+            _RowByRow(each, rows, running) if is_row_processor(each) else each
             for each in logits_processor
         )
         with runner.recorder.timing("decode"):
             cache = runner.new_cache(rows, limit=longest + steps)
             for step in range(steps):
-                logits = runner.feed([rows[row] for row in active], cache, prefill=step == 0)
+                logits = runner.feed(
+                    [rows[row] for row in active], cache, trace_as_prefill=step == 0
+                )
                 runner.recorder.step(active)
                 logits = spread_rows(logits[:, -1].to(input_ids.device), active, B)
                 if all_logits is not None:

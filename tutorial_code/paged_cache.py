@@ -143,7 +143,7 @@ class PagedCache(BaseCache):
         self.pool, self.lengths = pool, list(lengths)
         self.tables = [list(table) for table in tables]
 
-    def plan(self, rows: Sequence[int], positions: Tensor) -> "PagedSlots":
+    def slots_for(self, rows: Sequence[int], positions: Tensor) -> "PagedSlots":
         return PagedSlots(self, rows, positions)
 
     def select(self, rows: Iterable[int]) -> "PagedCache":
@@ -151,9 +151,8 @@ class PagedCache(BaseCache):
         tables = self._copy_each([self.tables[row] for row in rows])
         return PagedCache(self.pool, tables, [self.lengths[row] for row in rows])
 
-    def reorder(self, rows: Iterable[int]) -> None:
+    def _reorder(self, rows: list[int]) -> None:
         """A row that moves takes its table along. Only a row that is named again is copied."""
-        rows = self.check_rows(rows)
         heirs = {row: place for place, row in enumerate(rows)}  # who gets each old table
         twins = [place for place, row in enumerate(rows) if heirs[row] != place]
         tables = [self.tables[row] for row in rows]

@@ -54,10 +54,12 @@ def prefill(
     runner = Runner(model, prefill_chunk=prefill_chunk)
     runner.require_cache("prefill")
     sequences = encode_prompts(
-        runner.model, prompts, tokenizer, attention_mask, first=prefix is None
+        runner.model, prompts, tokenizer, attention_mask, add_bos=prefix is None
     )
     if prefix is not None:
-        sequences = with_prefix(prefix, runner.model, sequences, isinstance(prompts, str))
+        sequences = with_prefix(
+            prefix, runner.model, sequences, one_for_all=isinstance(prompts, str)
+        )
     for index, ids in enumerate(sequences):
         check_context(f"prompt {index}", len(ids), 0, runner.model.context_length)
     cache = runner.new_cache(sequences, limit=max(map(len, sequences), default=0))
@@ -69,7 +71,7 @@ def prefill(
 
 
 def with_prefix(
-    prefix: Prefix, model: ReadyModel, suffixes: list[list[int]], one_for_all: bool
+    prefix: Prefix, model: ReadyModel, suffixes: list[list[int]], *, one_for_all: bool
 ) -> list[list[int]]:
     """Each suffix, with its row of the prefix in front. `one_for_all` repeats a single suffix."""
     if not isinstance(prefix, Prefix):

@@ -3,13 +3,12 @@
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 
 
-@runtime_checkable
 class RowProcessor(Protocol):
     """A processor with a state for each row. The row holds the state; the processor holds none.
 
@@ -31,12 +30,20 @@ PlainProcessor = Callable[[Tensor, Tensor], Tensor]  # (ids [1, T], logits [1, V
 LogitsProcessor = RowProcessor | PlainProcessor
 
 
+_METHODS = ("start", "apply", "advance")
+
+
+def is_row_processor(given: Any) -> TypeGuard[RowProcessor]:
+    # Ask a callable's class, since some callables, such as mocks, claim to have every attribute.
+    return all(hasattr(type(given) if callable(given) else given, name) for name in _METHODS)
+
+
 def as_row_processor(given: Any) -> RowProcessor:
-    if isinstance(given, RowProcessor):
+    if is_row_processor(given):
         return given
     if callable(given):
         return _Plain(given)
-    missing = [name for name in ("start", "apply", "advance") if not hasattr(given, name)]
+    missing = [name for name in _METHODS if not hasattr(given, name)]
     raise TypeError(
         f"each of logits_processors must be a function, or have start, apply and advance, but "
         f"{reprlib.repr(given)} has no {' or '.join(missing)}"

@@ -44,11 +44,11 @@ def encode_prompts(
     tokenizer: Tokenizer,
     attention_mask: Tensor | None = None,
     *,
-    first: bool = True,
+    add_bos: bool = True,
 ) -> list[list[int]]:
-    """Each prompt's ids. `first` is false if the prompts continue a text, and so get no BOS."""
+    """Each prompt's ids. `add_bos` is false for prompts that continue a prefix."""
     return [
-        encode(f"prompt {index}", prompt, model, tokenizer, first=first)
+        encode(f"prompt {index}", prompt, model, tokenizer, add_bos=add_bos)
         for index, prompt in enumerate(split_prompts(prompts, attention_mask))
     ]
 
@@ -83,17 +83,17 @@ def split_prompts(prompts: Prompts, attention_mask: Tensor | None = None) -> lis
 
 
 def encode(
-    name: str, prompt: Prompt, model: ReadyModel, tokenizer: Tokenizer, *, first: bool = True
+    name: str, prompt: Prompt, model: ReadyModel, tokenizer: Tokenizer, *, add_bos: bool = True
 ) -> list[int]:
-    """One prompt's ids. Only the `first` piece of a row gets special tokens, or BOS if empty."""
+    """One prompt's ids. With `add_bos`, text gets its special tokens and no prompt is empty."""
     if isinstance(prompt, Mapping):
         raise TypeError(
             f"{name} is {reprlib.repr(prompt)}: turn messages into ids with chat_prompt"
         )
     if isinstance(prompt, str):
-        prompt = _tokenise(name, prompt, tokenizer, special=first)
+        prompt = _tokenise(name, prompt, tokenizer, special=add_bos)
     ids = check_ids(name, prompt, model.vocab_size)
-    if first and not ids:
+    if add_bos and not ids:
         if model.bos_id is None:
             raise ValueError(f"{name} is empty, and the model has no BOS token to start from")
         return [model.bos_id]

@@ -15,13 +15,13 @@ from .padding import pad_left
 class Completion:
     """One finished row."""
 
-    prompt_ids: list[int]  # a prefix's included
+    prompt_ids: list[int]  # with a prefix's ids in front, if there was one
     token_ids: list[int]  # the new ones, with the stop token that ended them
     logprobs: list[float]  # the model's own, before any processing
     sampled_logprobs: list[float]  # under the distribution that was drawn from; 0 when greedy
     text: str | None  # without the stop token or stop string; None with no tokenizer
     finish_reason: Literal["stop", "length"]
-    stop_reason: int | str | None
+    stop_reason: int | str | None  # the stop id or stop string; None if the length ended it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ class Choice:
 
 
 class Row:
-    """One prompt on its way to a `Completion`. `index` is its place among the results."""
+    """One prompt on its way to a `Completion`. `index` is its number, and never changes."""
 
     def __init__(self, index: int, prompt_ids: list[int], options: RowOptions) -> None:
         self.index, self.prompt_ids, self.options = index, prompt_ids, options
@@ -37,24 +37,21 @@ class Row:
             self._text = RowText(options.decode, prompt_ids, options.stop_strings)
 
     def append(self, choice: Choice) -> Event:
-        """Record the next token, and see whether it ends the row. All the stop rules are here."""
+        """Record the next token, and see whether it ends the row."""
         token_id, options = choice.token_id, self.options
         self.ids.append(token_id)
         self.token_ids.append(token_id)
         self._choices.append(choice)
 
-        # Rules on the ids. They come first, since a row that ends must give up any held-back text.
-        self._stop_reason = options.stop_ids.get(token_id)
+        # The ids are judged before the text, since a row that ends gives up its held-back text.
+        may_stop = len(self.token_ids) > options.min_new_tokens
+        self._stop_reason = self._reason_to_stop() if may_stop else None
         self.finished = self._stop_reason is not None or len(self.ids) == self.max_length
 
-        # Rules on the text.
         piece = None
         if self._text is not None:
-            piece = self._text.add(
-                None if token_id in options.stop_ids else token_id,  # a stop id is not shown
-                may_stop=len(self.token_ids) > options.min_new_tokens,
-                last=self.finished,
-            )
+            shown = None if token_id in options.stop_ids else token_id
+            piece = self._text.add(shown, may_stop=may_stop, last=self.finished)
             if self._text.stop_found is not None:
                 self.finished, self._stop_reason = True, self._text.stop_found
 
@@ -63,25 +60,32 @@ class Row:
             self.states = [processor.advance(state, token_id) for processor, state in pairs]
         return self._event(token_id, piece)
 
+    def _reason_to_stop(self) -> int | str | None:
+        """Why the ids so far end this row, or None. A new stop rule goes here."""
+        return self.options.stop_ids.get(self.token_ids[-1])
+
+    @property
+    def min_length(self) -> int:
+        """A length that the row is sure to reach, to refuse at once a job that cannot fit."""
+        has_stop_rule = (
+            self.options.stop_ids or self.options.stop_strings
+        )  # add a new rule here too
+        if has_stop_rule:
+            return len(self.prompt_ids) + self.options.min_new_tokens
+        return self.max_length
+
     def empty_event(self) -> Event:
         """The only event of a row that asked for no tokens."""
         return self._event(None, None if self._text is None else "")
 
     def fork(self, index: int) -> "Row":
-        """A second row with the same past and the same options, which goes on by itself."""
+        """For a loop that branches: a row with the same past, which goes on by itself."""
         twin = copy(self)  # the two share the processors' states, which nothing ever changes
         twin.index, twin.prompt_ids = index, list(self.prompt_ids)
         twin.ids, twin.token_ids = list(self.ids), list(self.token_ids)
         twin._choices = list(self._choices)
         twin._text = None if self._text is None else self._text.fork()
         return twin
-
-    @property
-    def min_length(self) -> int:
-        """A length that the row is sure to reach, so that a hopeless job is refused at once."""
-        if self.options.stop_ids or self.options.stop_strings:
-            return len(self.prompt_ids) + self.options.min_new_tokens
-        return self.max_length
 
     def _event(self, token_id: int | None, piece: str | None) -> Event:
         completion = None

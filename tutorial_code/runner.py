@@ -1,8 +1,8 @@
 """Between a loop and its model: makes the loop's cache, and turns its steps into forward passes."""
 
-import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,19 +28,23 @@ class Runner:
         *,
         prefill_chunk: int = 512,
         use_cache: bool = True,
+        split_rows: bool = True,
         trace: Trace | None = None,
     ) -> None:
         self.model = on_protocol(model)
         self.chunk = check_int("prefill_chunk", prefill_chunk, 1)
         self.use_cache = use_cache and self.model.no_cache_reason is None
         self.recorder = Recorder(trace, self.model.device)
-        self._warn_once = functools.cache(warn)
+        self._split_rows = split_rows  # whether unlike rows may run in separate passes
+        self._model_ignores_cache = False  # only its first pass can show that it does
 
     def new_cache(self, sequences: Sequence[Sequence[int]], limit: int) -> GroupedCache:
         """An empty cache with room for these sequences, which may grow to `limit` tokens each."""
         self.check_memory(limit)  # if not even one row fits, say so now and not hours from now
         lengths = [len(ids) for ids in sequences]
-        groups = like_sized([length / self.model.keys_per_call for length in lengths])
+        # Each step reads all of a row's keys, so its length says what the row costs.
+        costs = [length / self.model.call_cost_in_keys for length in lengths]
+        groups = like_sized(costs if self._split_rows else [0] * len(costs))
         return GroupedCache(groups, lengths, limit, self.check_memory, self.allocate)
 
     def feed(
@@ -49,40 +53,52 @@ class Runner:
         cache: BaseCache,
         keep: int = 1,
         *,
-        prefill: bool = False,
+        trace_as_prefill: bool = False,
         together: bool = False,
     ) -> Tensor:
         """Run what the cache lacks of each sequence. Returns the last logits, [B, keep, V].
 
         Args:
-            prefill: count this step as reading the prompts, in a trace.
-            together: keep the rows in one batch, however many pads that takes.
+            keep: how many of each row's last positions need logits.
+            trace_as_prefill: changes only how a trace counts this step.
+            together: keep this step's rows in one batch, however many pads that takes.
         """
-        model = self.model
-        step = Step.plan(sequences, cache if self.use_cache else None, keep)
+        model, step = self.model, Step.plan(sequences, cache if self.use_cache else None, keep)
         parts = [step]
-        if not together and not model.takes_steps:
-            parts = list(step.split(model.tokens_per_call, model.keys_per_call))
-        with self.recorder.prefill(sum(map(len, step.spans))) if prefill else nullcontext():
-            results = [(part.rows, self._chunk_by_chunk(part)) for part in parts if part.width]
-        if len(results) == 1 and results[0][0] == step.rows and step.width >= keep:
-            return results[0][1]  # the usual case: one batch, which needs no putting together
-        logits = torch.zeros(len(sequences), keep, model.vocab_size, device=model.device)
-        for rows, result in results:
-            logits[rows, -result.shape[1] :] = result.to(logits)
-        return logits
+        if self._split_rows and not together and not model.takes_steps:
+            parts = list(step.split(model.call_cost_in_tokens, model.call_cost_in_keys))
+
+        tokens = sum(map(len, step.spans))
+        with self.recorder.prefill(tokens) if trace_as_prefill else nullcontext():
+            if parts == [step] and step.width >= keep:  # the usual case
+                return self._chunk_by_chunk(step)
+            # Run each part by itself, and put its logits back at its rows' places.
+            shape = len(sequences), keep, model.vocab_size
+            logits = torch.zeros(shape, dtype=torch.float32, device=model.device)
+            for part in parts:
+                if part.width > 0:
+                    found = self._chunk_by_chunk(part)
+                    logits[part.rows, -found.shape[1] :] = found.to(logits)
+            return logits
 
     def _chunk_by_chunk(self, step: Step) -> Tensor:
-        """The logits of the step's last `keep` columns, or of all if it has fewer."""
-        kept = []
-        for chunk in step.chunks(step.width if step.cache is None else self.chunk):
-            before = None if step.cache is None else list(step.cache.lengths)
-            kept.append(self.model.forward(chunk))
-            if step.cache is not None and step.cache.lengths == before:
-                self._warn_once(_IGNORES_CACHE)
-                whole = Step.plan(step.sequences, None, step.keep)
-                return kept[0] if chunk.spans == whole.spans else self._chunk_by_chunk(whole)
-        return kept[0] if len(kept) == 1 else torch.cat(kept, 1)[:, -min(step.keep, step.width) :]
+        """Logits for the last `keep` columns, or for all if there are fewer. Usually one pass."""
+        if step.cache is None or self._model_ignores_cache:
+            return self._whole_texts(step)
+        logits, before = [], list(step.cache.lengths)
+        for chunk in step.chunks(self.chunk):
+            logits.append(self.model.forward(chunk))
+            if step.cache.lengths == before:
+                warn(_IGNORES_CACHE)
+                self._model_ignores_cache = True
+                return self._whole_texts(step)
+        keep = min(step.keep, step.width)
+        return logits[0] if len(logits) == 1 else torch.cat(logits, 1)[:, -keep:]
+
+    def _whole_texts(self, step: Step) -> Tensor:
+        """With no cache to carry one chunk to the next, all of each text runs in one pass."""
+        whole = Step.plan(step.sequences, None, step.keep)
+        return self.model.forward(replace(whole, keep=min(whole.keep, whole.width)))
 
     def require_cache(self, feature: str) -> None:
         if reason := self.model.no_cache_reason:
@@ -105,7 +121,7 @@ class Runner:
 
 
 def decode_step(model: Any, cache: KVCache, token_ids: Sequence[int] | Tensor) -> Tensor:
-    """Append one token to each row of the cache. Returns the next-token logits, [B, V]."""
+    """For a loop of your own: add a token to each row of the cache, and return logits [B, V]."""
     runner = Runner(model)
     runner.require_cache("decode_step")
     ready, before = runner.model, list(cache.lengths)
@@ -116,10 +132,8 @@ def decode_step(model: Any, cache: KVCache, token_ids: Sequence[int] | Tensor) -
         raise ValueError(f"token_ids has {len(tokens)} ids for {len(before)} cache rows")
     check_context("decode_step", max(before), 1, ready.context_length)
     ids, positions = torch.tensor([tokens, before], device=ready.device)[:, :, None]
-    # A reader's own cache, or subclass of ours, is passed as it is: its `update` must be called.
-    slots = cache.plan(range(len(tokens)), positions) if type(cache) is KVCache else cache
     try:
-        logits = ready.call(ids, positions, slots, keep=1)
+        logits = ready.call(ids, positions, cache, keep=1)
     except BaseException:  # such as Ctrl-C, with only some of the layers written
         cache.rewind(before)
         raise

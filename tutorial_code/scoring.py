@@ -34,12 +34,12 @@ def score(
     """
     runner = Runner(model)
     contexts = encode_prompts(
-        runner.model, prompts, tokenizer, attention_mask, first=prefix is None
+        runner.model, prompts, tokenizer, attention_mask, add_bos=prefix is None
     )
     if prefix is not None:
-        contexts = with_prefix(prefix, runner.model, contexts, isinstance(prompts, str))
+        contexts = with_prefix(prefix, runner.model, contexts, one_for_all=isinstance(prompts, str))
     targets = [
-        encode(f"continuation {index}", text, runner.model, tokenizer, first=False)
+        encode(f"continuation {index}", text, runner.model, tokenizer, add_bos=False)
         for index, text in enumerate(split_prompts(continuations))
     ]
     if len(contexts) not in (1, len(targets)):

@@ -99,7 +99,7 @@ def _speculate(
     longest = max((row.max_length for row in rows), default=0)
     cache = runner.new_cache(prompts, longest)
     draft_cache = (drafter or runner).new_cache(prompts, longest)  # takes no memory if unused
-    runner.feed([ids[:-1] for ids in prompts], cache, prefill=True)
+    runner.feed([ids[:-1] for ids in prompts], cache, trace_as_prefill=True)
 
     while rows:
         # The model adds a token of its own after the guesses, so leave room for it.

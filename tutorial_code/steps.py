@@ -1,4 +1,8 @@
-"""The plan of a step: which tokens of which rows run, and how they are shared out over calls.
+"""The plan of a step: which tokens of which rows run, and in which forward passes.
+
+A step is usually one pass. It is cut into smaller steps in two ways. `split` sets unlike rows
+apart: prompts of 3 and 40 tokens are read in two passes, to save 37 pads, and then decode together.
+`chunks` cuts long prompts into pieces, to bound the memory of a pass.
 
 Nothing here calls a model or changes a cache. `runner.py` carries the plan out.
 """
@@ -19,7 +23,7 @@ class Step:
 
     sequences: list[Sequence[int]]  # all of the row's ids
     spans: list[range]  # the positions that run now, which may be none
-    rows: list[int]  # the row's number in the cache, which holds all that is before its span
+    rows: list[int]  # the row's place in the cache, which holds all that is before its span
     cache: BaseCache | None
     keep: int  # how many of the last positions need logits
 
@@ -48,16 +52,20 @@ class Step:
         starts = torch.tensor([[span.start] for span in self.spans])
         return ids.to(device), positions_from_mask(mask, starts).to(device)
 
-    def split(self, tokens_per_call: int, keys_per_call: int) -> Iterator["Step"]:
-        """Smaller steps, wherever one more call of the model costs less than the pads it saves.
+    def split(self, call_cost_in_tokens: int, call_cost_in_keys: int) -> Iterator["Step"]:
+        """A step from `plan` as smaller ones, wherever their pads cost more than another call.
 
-        A call is taken to cost as much as running so many tokens, or as reading so many keys.
+        One call of the model costs as much as running `call_cost_in_tokens` more tokens in a call,
+        or as reading `call_cost_in_keys` more keys. So a row's cost can be counted in calls.
         """
+
+        def cost(span: range) -> float:
+            tokens, keys = max(len(span), 1), span.stop  # a row with no token still gets a pad
+            return tokens / call_cost_in_tokens + keys / call_cost_in_keys
+
         for group in [self.rows] if self.cache is None else self.cache.groups():
-            spans = [self.spans[row] for row in group]
-            costs = [max(len(s), 1) / tokens_per_call + s.stop / keys_per_call for s in spans]
-            for places in like_sized(costs):
-                rows = [group[place] for place in places]
+            for indices in like_sized([cost(self.spans[row]) for row in group]):
+                rows = [group[index] for index in indices]
                 sequences = [self.sequences[row] for row in rows]
                 yield replace(
                     self, sequences=sequences, spans=[self.spans[row] for row in rows], rows=rows
@@ -77,15 +85,16 @@ class Step:
 
 
 def like_sized(costs: Sequence[float]) -> list[list[int]]:
-    """Group the indices of these costs so that little goes to padding.
+    """Group rows so that little work goes to pads. Each row's cost is counted in model calls.
 
-    Padded, each row costs as much as the dearest row of its group. A group itself costs 1.
+    Once padded, every row of a group costs as much as its largest. For costs [1, 5, 1], a group
+    of rows 0 and 2 saves 2 * (5 - 1) = 8 and takes one more call, so the result is [[0, 2], [1]].
     """
 
     def split(rows: list[int]) -> list[list[int]]:
-        # Setting the n cheapest rows apart saves each the gap from their dearest to the dearest.
-        dearest = costs[rows[-1]]
-        saving, n = max((n * (dearest - costs[row]), n) for n, row in enumerate(rows, start=1))
+        # The rows are sorted by cost. Find the n for which setting the first n apart saves most.
+        largest = costs[rows[-1]]
+        saving, n = max((n * (largest - costs[row]), n) for n, row in enumerate(rows, start=1))
         return split(rows[:n]) + split(rows[n:]) if saving > 1 else [sorted(rows)]
 
     return split(sorted(range(len(costs)), key=costs.__getitem__)) if costs else []

@@ -1,4 +1,7 @@
-"""Tokens to text as they come, and stop strings (chapter 5). This file needs no other package."""
+"""Tokens to text as they come, and stop strings (chapter 5). This file needs no other package.
+
+The other rules that end a row are in `rows.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -70,7 +73,8 @@ class TextDecoder:
         return piece
 
     def _prints(self, token_id: int) -> bool:
-        # A skipped special token is no context for the next one. Twice, as a lone space is cut.
+        # False for a skipped special token, which must stay out of the window. The token is
+        # decoded twice over, since some tokenizers drop a space at the start of a text.
         return self._decode([token_id, token_id]) != ""
 
     def _shorten(self) -> None:

@@ -35,27 +35,6 @@ MODEL_TYPES = (
 )
 
 
-def without_lora_wrapper(model: Any) -> Any:
-    """The model inside PEFT's wrapper, where the wrapper adds nothing to a forward pass.
-
-    LoRA's layers sit inside that model, and stay live. Prompt tuning, and LoRA that is switched on
-    by certain tokens, work in the wrapper itself, so such a model keeps it and runs uncached.
-    """
-    if not type(model).__module__.startswith("peft.") or not hasattr(model, "get_base_model"):
-        return model
-    inner = model.get_base_model()
-    plain_lora = all(
-        config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
-        for config in model.peft_config.values()
-    )
-    patched = any(
-        wrapper._forward_hooks or wrapper._forward_pre_hooks or "forward" in vars(wrapper)
-        for wrapper in (model, model.base_model)
-    )
-    same_ids = model.generation_config is inner.generation_config
-    return inner if plain_lora and same_ids and not patched else model
-
-
 class Adapter(Packable):
     """A transformers causal LM. If `no_cache_reason` is set, it runs row by row and uncached."""
 

@@ -4,7 +4,6 @@ torch has no public way to list a module's hooks or to see that a tensor was wri
 file reads its private fields. docs/api.md says which changes a fingerprint can miss.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +22,9 @@ class Fingerprint:
     layers: list[object]  # the modules, and what has been attached to them or switched in them
     versions: list[tuple[int, int]]  # by tensor: its address, and torch's count of writes to it
     samples: Tensor  # the bytes of some of the tensors' values
+
+    def __deepcopy__(self, memo: object) -> "Fingerprint":
+        return self  # it describes one model, and must not come to describe a copy
 
     def difference(self, now: "Fingerprint") -> str | None:
         """Words that complete "it was made ...", or None if the keys would be the same now."""
@@ -46,12 +48,13 @@ def take_fingerprint(model: Any, owner: Any, autocast: torch.dtype | None) -> Fi
     for part in parts:
         # A hook after the whole model runs when the keys are stored, and so cannot change them.
         after = {} if part is model or part is owner else part._forward_hooks
-        own_forward = vars(part).get("forward")  # a packed layer's kernel, or a user's patch
-        layers.append((_user_hooks(part._forward_pre_hooks), _user_hooks(after), own_forward))
+        hooks = _user_hooks(part._forward_pre_hooks), _user_hooks(after)
+        layers.append((hooks, _forward_function(part)))
         if type(part).__module__.startswith("peft."):
             layers.append(repr([getattr(part, name, None) for name in _LORA_SWITCHES]))
 
-    weights = [weight for part in parts for weight in _own_weights(part)]
+    # Not the buffers, among which are tables that a model refills as it runs.
+    weights = [weight for part in parts for weight in part.parameters(recurse=False)]
     versions = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
     # torch does not count a write through `.data` or by a fused optimiser, so read values too.
     samples = [_sample(weight) for weight in weights]
@@ -68,12 +71,10 @@ def _user_hooks(hooks: dict[int, Any]) -> list[object]:
     ]
 
 
-def _own_weights(part: nn.Module) -> Iterator[Tensor]:
-    """What a saved copy would hold. Other buffers are tables that a model may refill as it runs."""
-    yield from part.parameters(recurse=False)
-    for name, buffer in part.named_buffers(recurse=False):
-        if name not in part._non_persistent_buffers_set:
-            yield buffer
+def _forward_function(part: nn.Module) -> object:
+    """What runs when a module is called: its class's function, a packed kernel, or a patch."""
+    forward = vars(part).get("forward", getattr(type(part), "forward", None))
+    return getattr(forward, "__func__", forward)
 
 
 def _sample(weight: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class Model(Protocol):
 
     - `cache_bytes_per_token`, so that too large a cache is refused before it is allocated.
     - `no_cache_reason`, a sentence that says why it cannot use our cache.
-    - `run_step(step) -> logits [B, keep, V]`, to be given each `steps.Step` whole, with no pads.
+    - `forward_unpadded(step) -> logits [B, keep, V]`, which is given each `steps.Step` whole.
     """
 
     vocab_size: int

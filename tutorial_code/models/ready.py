@@ -1,4 +1,7 @@
-"""Any model that the loops accept, made ready to call. What it can do is found out here, once."""
+"""Any model that the loops accept, made ready to call. What it can do is found out here, once.
+
+To follow a call of `generate`, read `forward` and `call`. The rest can wait.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -10,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from ..steps import Step
-from .adapter import Adapter, without_lora_wrapper
+from .adapter import Adapter
 from .fingerprint import Fingerprint, take_fingerprint
-from .packable import Packable
 from .protocol import Cache
+from .wrappers import without_lora_wrapper
 
 
 def on_protocol(model: Any) -> "ReadyModel":
-    """Take a model that follows `protocol.py` as it is, and a transformers model in an adapter."""
+    """Take a model that fits `protocol.py` as it is. Wrap one of transformers' so that it does."""
     needed = ("vocab_size", "context_length", "bos_id", "eos_ids")
     missing = [name for name in needed if not hasattr(model, name)]
     if not missing and callable(model):
@@ -33,45 +36,48 @@ def on_protocol(model: Any) -> "ReadyModel":
 
 
 class ReadyModel:
-    """A model on the protocol, with a value for each thing that the protocol leaves optional."""
+    """A model that fits `protocol.py`, with a value for each thing that is optional there."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._module = model if isinstance(model, nn.Module) else nn.Module()
         self._parts = list(self._module.modules())
-        self._packed_weights = model.packed_weights if isinstance(model, Packable) else 0
-        # The caller's own object. An adapter around it may be made anew for each call.
+        self._packed_weights: int = getattr(model, "packed_weights", 0)  # see packable.py
+        # The caller's own object. An `Adapter` around it may be made anew for each call.
         self.owner = model.hf_model if isinstance(model, Adapter) else model
 
         self.vocab_size: int = model.vocab_size
         self.context_length: int = model.context_length
         self.bos_id: int | None = model.bos_id
-        self.eos_ids: list[int] = list(model.eos_ids)
+        self.eos_ids: list[int] = [] if model.eos_ids is None else list(model.eos_ids)
         self.device = next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
-        self.takes_steps = hasattr(model, "run_step")
+        self.takes_steps = hasattr(model, "forward_unpadded")
         self.no_cache_reason: str | None = getattr(model, "no_cache_reason", None)
         self.cache_bytes_per_token: int = (
             0 if self.no_cache_reason else getattr(model, "cache_bytes_per_token", 0)
         )
-        # A call reads every weight, however few its tokens. On a CPU, that takes about as long as
-        # the arithmetic for 16 more tokens. The figure for a GPU is an estimate, not measured.
-        self._speed_up = 1 if self.device.type == "cpu" else 32
-        self.tokens_per_call = 16 * self._speed_up
+        # The price of one more call, for `steps.py`. A call reads every weight, however few its
+        # tokens, and on a CPU that takes about as long as the arithmetic for 16 tokens. A GPU gets
+        # through far more in the time of a call. Its factor is an estimate, and was not measured.
+        self._device_factor = 1 if self.device.type == "cpu" else 32
+        self.call_cost_in_tokens = 16 * self._device_factor
 
     @cached_property
-    def keys_per_call(self) -> int:
+    def call_cost_in_keys(self) -> int:
         """How many cached tokens take about as long to read as one more call of the model takes."""
-        weights = self._packed_weights + sum(tensor.numel() for tensor in self._tensors())
+        sizes = [tensor.numel() for tensor in self._tensors() if not nn.parameter.is_lazy(tensor)]
+        weights = self._packed_weights + sum(sizes)
         tokens = weights // self.cache_bytes_per_token if self.cache_bytes_per_token else 0
-        return max(tokens, 4096) * self._speed_up  # for a small model, Python sets the least cost
+        # However small the model, a call costs the time of its Python code.
+        return max(tokens, 4096) * self._device_factor
 
     def forward(self, step: Step) -> Tensor:
         """One forward pass. Returns logits [B, keep, V]."""
         if self.takes_steps:
             with self._for_inference():
-                return self._checked(self._model.run_step(step), len(step.rows), step.keep)
+                return self._checked(self._model.forward_unpadded(step), len(step.rows), step.keep)
         ids, positions = step.padded(self.device)
-        slots = None if step.cache is None else step.cache.plan(step.rows, positions)
+        slots = None if step.cache is None else step.cache.slots_for(step.rows, positions)
         return self.call(ids, positions, slots, step.keep)
 
     def call(self, ids: Tensor, positions: Tensor, cache: Cache | None, keep: int) -> Tensor:
@@ -91,6 +97,7 @@ class ReadyModel:
 
     @contextmanager
     def _for_inference(self) -> Iterator[None]:
+        """No dropout and no gradients inside this block, and the model as it was afterwards."""
         # Around each call, not around the loop: a stream's reader runs in between, and may train.
         with ExitStack() as modes:
             for part in self._parts:
@@ -98,8 +105,9 @@ class ReadyModel:
                     modes.callback(setattr, part, "training", True)
                     part.training = False
             modes.enter_context(torch.no_grad())
-            # Inference mode is faster, but a table that a model builds in it can never be used in
-            # training. A packed model cannot be trained anyway, and its kernels take one dtype.
+            # `inference_mode` is a faster `no_grad`, but a tensor that a model makes under it can
+            # never be used in training. A packed model cannot be trained anyway. Its kernels take
+            # one dtype, so `autocast`, which lowers the precision of products, is turned off.
             if self._packed_weights:
                 modes.enter_context(torch.inference_mode())
                 modes.enter_context(torch.autocast("cpu", enabled=False))
