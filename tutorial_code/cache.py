@@ -204,19 +204,21 @@ class KVCache(BaseCache):
         self.lengths[row] = used
 
     def layer_tensors(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer's keys and values, which must be of the same kind as k and v."""
+        """A layer's keys and values. If it has none yet, they are allocated to be like k and v."""
         if layer not in self.keys:
             shape = (len(self.lengths), k.shape[1], self.capacity)
             self.keys[layer] = self._allocate(k, (*shape, k.shape[3]))
             self.values[layer] = self._allocate(v, (*shape, v.shape[3]))
-        for held, new in ((self.keys[layer], k), (self.values[layer], v)):
-            if _kind(held) != _kind(new):
+        return self.keys[layer], self.values[layer]
+
+    def check_kind(self, layer: int, k: Tensor, v: Tensor) -> None:
+        for held, new in ((self.keys.get(layer), k), (self.values.get(layer), v)):
+            if held is not None and _kind(held) != _kind(new):
                 words = "{} heads of size {} in {} on {}".format
                 raise ValueError(
                     f"the cache holds {words(*_kind(held))}, but got {words(*_kind(new))}: "
                     "was it filled by another model, or under another autocast setting?"
                 )
-        return self.keys[layer], self.values[layer]
 
     @property
     def nbytes(self) -> int:
@@ -237,6 +239,7 @@ class DenseSlots(Slots):
             raise ValueError(
                 f"the cache is full: {self.end} slots needed, capacity={self.capacity}"
             )
+        self._kind_checked = False
         self._all_rows = self.rows == list(range(len(cache.lengths)))
         if self.has_pads or not self._all_rows:
             # For each real token: where it is in this pass, and where it goes in the cache.
@@ -248,6 +251,9 @@ class DenseSlots(Slots):
             self._slots = positions[:, None, :, None]
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._kind_checked:  # once for the pass, and not for each layer
+            self.cache.check_kind(layer, k, v)
+            self._kind_checked = True
         keys, values = self.cache.layer_tensors(layer, k, v)
         if self.has_pads or not self._all_rows:
             keys[self._target], values[self._target] = k[self._source], v[self._source]

@@ -13,14 +13,15 @@ from .sampling import draw, noise_key
 
 def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
     """Each unfinished row and its next token, from logits [B, V], in the order of the prompts."""
+    places = [place for place, row in enumerate(rows) if not row.finished]
+    if len(places) < len(rows):
+        rows, logits = [rows[place] for place in places], logits[places]
     logits = logits.float()
     logprobs = logits.log_softmax(-1)
     best = logits.max(-1, keepdim=True).indices
     best_ids, best_logprobs = best[:, 0].tolist(), logprobs.gather(-1, best)[:, 0].tolist()
 
     for place, row in sorted(enumerate(rows), key=lambda pair: pair[1].index):
-        if row.finished:
-            continue
         options = row.options
         edits_logits = options.processors or len(row.token_ids) < options.min_new_tokens
         takes_best = options.sampling == GREEDY and not edits_logits
