@@ -5,7 +5,8 @@ stored, so a row has no holes and there is no mask to carry along.
 
 Read `KVCache` first: it is chapter 1's cache. A forward pass uses it in two moves. `slots_for`
 checks the positions and works out where the new keys go, once. The model gets the result as its
-`cache`, and each layer calls `update` on it. A cache's row number is what chapter 4 calls a place.
+`cache`, and each layer calls `update` on it. Chapter 1's `update` is now `DenseSlots.write`.
+A cache's row number is what chapter 4 calls a place.
 
 Shapes: B rows, Hkv key/value heads, T tokens in this call, S slots, D head size.
 """

@@ -18,14 +18,14 @@ def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
         rows, logits = [rows[place] for place in places], logits[places]
     logits = logits.float()
     logprobs = logits.log_softmax(-1)
-    best = logits.max(-1, keepdim=True).indices
+    best = logits.max(-1, keepdim=True).indices  # the argmax, which is all that a greedy row needs
     best_ids, best_logprobs = best[:, 0].tolist(), logprobs.gather(-1, best)[:, 0].tolist()
 
     for place, row in sorted(enumerate(rows), key=lambda pair: pair[1].index):
         options = row.options
         edits_logits = options.processors or len(row.token_ids) < options.min_new_tokens
         takes_best = options.sampling == GREEDY and not edits_logits
-        if takes_best and not math.isnan(best_logprobs[place]):  # the other way names a NaN's cause
+        if takes_best and not math.isnan(best_logprobs[place]):  # for a NaN, `else` raises an error
             yield row, Choice(best_ids[place], best_logprobs[place], sampled_logprob=0.0)
         else:
             # One row at a time, since its filters then work on a shortlist of the vocabulary.

@@ -47,7 +47,7 @@ def generate(
         prompts: a string, a list of ids, a list of either, or a 1-D or 2-D tensor.
         tokenizer: needed for text in, text out and stop strings.
         max_new_tokens: one number, or a list with one per prompt.
-        min_new_tokens: likewise. Nothing stops a row until it has this many tokens.
+        min_new_tokens: likewise. No stop can fall on any of a row's first this many tokens.
         sampling: a `Sampling`, or a list with one per prompt. None is greedy.
         stop_ids: ids that end a row, besides all of the checkpoint's EOS ids.
         stop: a string, or several, that end a row and are cut from its text.
@@ -58,7 +58,7 @@ def generate(
         logits_processors: functions `(ids [1, T], logits [1, V]) -> logits`, or objects with
             `start`, `apply` and `advance`, which get a state for each row.
         use_cache: False computes the whole sequence at every step: the slow reference.
-        shrink: False keeps every row in every forward pass, finished or not, however it is padded.
+        shrink: False keeps finished rows in the batch, and never runs unlike rows apart.
         prefill_chunk: the most prompt tokens per row in one forward pass.
         trace: a `Trace` to fill.
     """
@@ -140,7 +140,7 @@ def _step_together(
     runner: Runner, rows: list[Row], prefix: Prefix | None, shrink: bool
 ) -> Generator[Event, None, None]:
     """The loop. Pads and positions are not here: `feed` works them out from the cache's lengths."""
-    yield from (row.empty_event() for row in rows if row.finished)
+    yield from (row.empty_event() for row in rows if row.finished)  # these asked for no tokens
     sequences = [row.ids for row in rows]
     cache = runner.new_cache(sequences, limit=max((row.max_length for row in rows), default=0))
     if prefix is not None:
@@ -158,6 +158,6 @@ def _step_together(
         logits = runner.feed([row.ids for row in rows], cache, trace_as_prefill=step == 0)[:, -1]
         runner.recorder.step([row.index for row in rows])
 
-        # 3. Each row gets its next token, and decides whether that one is its last.
+        # 3. Each row gets its next token, and ends if that is a stop or reaches its limit.
         for row, choice in choose(rows, logits):
             yield row.append(choice)

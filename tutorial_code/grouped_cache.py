@@ -3,6 +3,8 @@
 In a single `KVCache` every row has as many slots as the longest one, so one long prompt would
 cost each short row its memory. Most batches make one group. A group also grows as it fills up,
 so memory follows the tokens that are made, and not the most that could be.
+
+A row number here is a place in the whole batch. An index is a place within one group.
 """
 
 from collections.abc import Callable, Iterable, Sequence

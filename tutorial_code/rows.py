@@ -61,15 +61,17 @@ class Row:
         return self._event(token_id, piece)
 
     def _reason_to_stop(self) -> int | str | None:
-        """Why the ids so far end this row, or None. A new stop rule goes here."""
+        """Why the newest token, `self._choices[-1]`, ends this row, or None if it does not.
+
+        A new stop rule goes here, and into `has_stop_rule` below.
+        """
         return self.options.stop_ids.get(self.token_ids[-1])
 
     @property
     def min_length(self) -> int:
         """A length that the row is sure to reach, to refuse at once a job that cannot fit."""
-        has_stop_rule = (
-            self.options.stop_ids or self.options.stop_strings
-        )  # add a new rule here too
+        # A rule that is missing here could get a job refused, though its rows would end early.
+        has_stop_rule = self.options.stop_ids or self.options.stop_strings
         if has_stop_rule:
             return len(self.prompt_ids) + self.options.min_new_tokens
         return self.max_length

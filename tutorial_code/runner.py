@@ -42,7 +42,8 @@ class Runner:
         """An empty cache with room for these sequences, which may grow to `limit` tokens each."""
         self.check_memory(limit)  # if not even one row fits, say so now and not hours from now
         lengths = [len(ids) for ids in sequences]
-        # Each step reads all of a row's keys, so its length says what the row costs.
+        # Which rows share a `KVCache`? Each step reads all of a row's keys, so a row's length gives
+        # its cost, counted in calls of the model.
         costs = [length / self.model.call_cost_in_keys for length in lengths]
         groups = like_sized(costs if self._split_rows else [0] * len(costs))
         return GroupedCache(groups, lengths, limit, self.check_memory, self.allocate)
@@ -58,6 +59,9 @@ class Runner:
     ) -> Tensor:
         """Run what the cache lacks of each sequence. Returns the last logits, [B, keep, V].
 
+        Usually this comes to one `self.model.forward(step)`, in `models/ready.py`. The rest is for
+        rows of unlike lengths, which are split, and for long prompts, which go in chunks.
+
         Args:
             keep: how many of each row's last positions need logits.
             trace_as_prefill: changes only how a trace counts this step.
@@ -65,12 +69,12 @@ class Runner:
         """
         model, step = self.model, Step.plan(sequences, cache if self.use_cache else None, keep)
         parts = [step]
-        if self._split_rows and not together and not model.takes_steps:
+        if self._split_rows and not together and not model.runs_unpadded:
             parts = list(step.split(model.call_cost_in_tokens, model.call_cost_in_keys))
 
         tokens = sum(map(len, step.spans))
         with self.recorder.prefill(tokens) if trace_as_prefill else nullcontext():
-            if parts == [step] and step.width >= keep:  # the usual case
+            if parts == [step] and step.width >= keep:  # the usual case: nothing was split
                 return self._chunk_by_chunk(step)
             # Run each part by itself, and put its logits back at its rows' places.
             shape = len(sequences), keep, model.vocab_size

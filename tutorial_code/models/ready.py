@@ -51,7 +51,7 @@ class ReadyModel:
         self.bos_id: int | None = model.bos_id
         self.eos_ids: list[int] = [] if model.eos_ids is None else list(model.eos_ids)
         self.device = next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
-        self.takes_steps = hasattr(model, "forward_unpadded")
+        self.runs_unpadded = hasattr(model, "forward_unpadded")
         self.no_cache_reason: str | None = getattr(model, "no_cache_reason", None)
         self.cache_bytes_per_token: int = (
             0 if self.no_cache_reason else getattr(model, "cache_bytes_per_token", 0)
@@ -67,13 +67,14 @@ class ReadyModel:
         """How many cached tokens take about as long to read as one more call of the model takes."""
         sizes = [tensor.numel() for tensor in self._tensors() if not nn.parameter.is_lazy(tensor)]
         weights = self._packed_weights + sum(sizes)
+        # A call reads every weight, and a weight takes at least a byte.
         tokens = weights // self.cache_bytes_per_token if self.cache_bytes_per_token else 0
         # However small the model, a call costs the time of its Python code.
         return max(tokens, 4096) * self._device_factor
 
     def forward(self, step: Step) -> Tensor:
         """One forward pass. Returns logits [B, keep, V]."""
-        if self.takes_steps:
+        if self.runs_unpadded:  # rare: see `protocol.py`. The usual way is below.
             with self._for_inference():
                 return self._checked(self._model.forward_unpadded(step), len(step.rows), step.keep)
         ids, positions = step.padded(self.device)
@@ -97,7 +98,7 @@ class ReadyModel:
 
     @contextmanager
     def _for_inference(self) -> Iterator[None]:
-        """No dropout and no gradients inside this block, and the model as it was afterwards."""
+        """In short, `torch.no_grad()` and no dropout. The model is afterwards as it was."""
         # Around each call, not around the loop: a stream's reader runs in between, and may train.
         with ExitStack() as modes:
             for part in self._parts:

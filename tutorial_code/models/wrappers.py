@@ -1,4 +1,8 @@
-"""Taking a transformers model out of another library's wrapper, so that it can use our cache."""
+"""For models that were fine-tuned with the PEFT library. Skip this file unless you use one.
+
+PEFT puts a transformers model inside a class of its own, which we would have to run uncached. Its
+usual method, LoRA, only adds small matrices to the inner model's layers, so we can run that model.
+"""
 
 from typing import Any
 
@@ -8,8 +12,8 @@ from torch import nn
 def without_lora_wrapper(model: Any) -> Any:
     """The model inside PEFT's wrapper, where that is sure to give the same results.
 
-    LoRA's layers sit inside that model, and stay live. Prompt tuning, and LoRA that is switched on
-    by certain tokens, work in the wrapper itself, so such a model keeps it and runs uncached.
+    Prompt tuning, and LoRA that is switched on by certain tokens, do their work in the wrapper
+    itself. Such a model keeps its wrapper, and runs uncached.
     """
     if not type(model).__module__.startswith("peft.") or not hasattr(model, "get_base_model"):
         return model
