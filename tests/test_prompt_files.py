@@ -101,11 +101,9 @@ def test_a_file_without_prompts_is_refused(data):
         read(data)
 
 
-@pytest.mark.parametrize(
-    "data", ['My prompts\n{"prompt": "a"}', '[\n"a",\n"b"\n]', '[{"prompt": "a"}]', "{name} is"]
-)
+@pytest.mark.parametrize("data", ['My prompts\n{"prompt": "a"}', '["a"] is a list', "{name} is"])
 def test_what_may_be_json_is_taken_for_text_only_on_request(data):
-    with pytest.raises(ValueError, match=r"line 1: .*--prompts-format text"):
+    with pytest.raises(ValueError, match=r"line 1(: |, after item 1: ).*--prompts-format text"):
         read(data)
     assert contents(data, "a.jsonl", "text") == data.split("\n")
 

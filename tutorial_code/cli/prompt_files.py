@@ -1,4 +1,4 @@
-"""Read prompts from a file, as people save it: one prompt a line, or JSON Lines."""
+"""Read prompts from a file, as people save it: text, JSON Lines, a JSON array, CSV or TSV."""
 
 import io
 import json
@@ -6,32 +6,28 @@ import re
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import IO, Any
+from contextlib import ExitStack, contextmanager
+from typing import IO
 
-Messages = list[dict[str, Any]]
+from .records import LONGEST_RECORD, TOO_LONG, PromptRecord, parse_array, parse_line
+from .tables import ROWS_SEARCHED, Table, find_table
 
-_OPENS_JSON = re.compile(r'\s*(\{|\[\s*($|[{"]))')
+LONGEST_ARRAY = 50_000_000  # characters; unlike the other formats, an array is held in memory
+
+_JSON_NAMES = ("json", "jsonl", "ndjson")
+_OPENS_ARRAY = re.compile(r'\s*\[[^\S\n]*([\n{"]|\Z|\]\s*\Z)')
+_IN_AN_ARRAY = re.compile(r'\s*\[\s*($|[{"].*\]$)')
 _HOLDS_A_PROMPT = re.compile(r'\s*\{.*"(prompt|messages)"\s*:')
 # Bytes that could not be decoded arrive as lone surrogates; NUL means binary, or unmarked UTF-16.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-@dataclass(frozen=True, kw_only=True)
-class PromptRecord:
-    """A prompt as the user gave it, before it is tokenised."""
-
-    content: str | Messages
-    origin: str  # where to send the user if something is wrong with it, such as "a.txt, line 3"
-    other_fields: dict[str, Any] = field(default_factory=dict)
-
-
 class PromptFile:
-    """The prompts of a seekable file. Every pass reads it again, holding one line at a time.
+    """The prompts of a seekable file. Every pass reads it again, holding one prompt at a time.
 
-    Making one checks all of its lines, so a bad one is found before any work is done.
+    Making one checks all of them, so a bad one is found before any work is done.
     """
 
     def __init__(self, file: IO[bytes], name: str, file_format: str = "auto") -> None:
@@ -40,111 +36,115 @@ class PromptFile:
         # json's detector knows the byte-order marks, and UTF-16 and UTF-32 without one.
         encoding = json.detect_encoding(file.read(4))
         self._text = io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape")
-        if file_format == "auto" and name.lower().endswith((".jsonl", ".ndjson", ".json")):
-            file_format = "jsonl"
-        self._guessed_json = file_format == "auto" and self._looks_like_json()
-        self._is_json = self._guessed_json or file_format == "jsonl"
-        self._count = sum(1 for _ in self)
+        self._table: Table | None = None
+        self._format = self._guess_format() if file_format == "auto" else file_format
+        try:
+            if self._format in ("csv", "tsv"):
+                self._find_table()
+            self._count = sum(1 for _ in self)
+        except ValueError as error:
+            if file_format != "auto" or self._format == "text" or self._named(*_JSON_NAMES):
+                raise
+            raise ValueError(f"{error} (if it is text, use --prompts-format text)") from None
         if not self._count:
             raise ValueError(f"{name} holds no prompts")
+        if self._table and self._table.rows_above():
+            place = f"{name}: the header is on line {self._table.line}"
+            warnings.warn(f"{place}, and what stands above it is skipped", stacklevel=1)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[PromptRecord]:
-        for origin, line in self._lines():
-            if not self._is_json:
-                yield PromptRecord(content=line, origin=origin)
-                continue
-            try:
-                prompt = _parse_record(line, origin)
-            except ValueError as error:
-                advice = " (if it is text, use --prompts-format text)" if self._guessed_json else ""
-                raise ValueError(f"{origin}: {error}{advice}") from None
-            yield prompt
+        if self._table:
+            yield from self._table
+        elif self._format == "json":
+            yield from parse_array("".join(self._lines(whole=True)), self._name)
+        else:
+            for number, line in enumerate(self._lines(), start=1):
+                if line.strip():
+                    line, origin = line.removesuffix("\n"), f"{self._name}, line {number}"
+                    if self._format == "jsonl":
+                        yield parse_line(line, origin)
+                    else:
+                        yield PromptRecord(content=line, origin=origin)
 
-    def _lines(self) -> Iterator[tuple[str, str]]:
-        """Each line that is not blank, after its origin. LF, CRLF and CR all end a line."""
+    def _lines(self, whole: bool = False) -> Iterator[str]:
+        """Each line, with LF for its end. The limit is on the `whole` text, or on each line."""
         self._text.seek(0)
-        number = 0
+        number, room = 1, LONGEST_ARRAY if whole else LONGEST_RECORD
         try:
-            for number, line in enumerate(self._text, start=1):
+            while line := self._text.readline(room + 1):
                 origin = f"{self._name}, line {number}"
                 if _NOT_TEXT.search(line):
                     raise ValueError(f"{origin}: not UTF-8 or UTF-16 text; save the file as UTF-8")
+                if whole and (room := room - len(line)) < 0:
+                    limit = f"the limit of {LONGEST_ARRAY:,} characters"
+                    raise ValueError(f"{origin}: the array is longer than {limit}; use JSON Lines")
+                if not whole and len(line.removesuffix("\n")) > room:
+                    raise ValueError(f"{origin}: {TOO_LONG}")
                 # Files that were joined end to end have byte-order marks in the middle.
-                line = line.removesuffix("\n").lstrip("\ufeff")
-                if line.strip():
-                    yield origin, line
+                yield line.lstrip("\ufeff")
+                number += 1
         except UnicodeDecodeError:
             raise ValueError(
-                f"{self._name}, line {number + 1} or later: broken {self._text.encoding} text"
+                f"{self._name}, line {number} or later: broken {self._text.encoding} text"
             ) from None
 
-    def _looks_like_json(self) -> bool:
+    def _named(self, *endings: str) -> bool:
+        return self._name.lower().endswith(tuple(f".{ending}" for ending in endings))
+
+    def _guess_format(self) -> str:
+        self._text.buffer.seek(0)  # a line could be too long, since an array may have only one
+        start = self._text.buffer.read(4096).decode(self._text.encoding, "ignore")
+        start = start.replace("\r", "\n").lstrip("\ufeff").lstrip()
+        named_json = self._named(*_JSON_NAMES)
+        if _OPENS_ARRAY.match(start) or (named_json and start.startswith("[")):
+            return "json"
         # Any line counts: under a stray title, records must not be taken for plain prompts.
-        return any(
-            _HOLDS_A_PROMPT.match(line) or (index == 0 and _OPENS_JSON.match(line))
-            for index, (_, line) in enumerate(self._lines())
-        )
+        if named_json or start.startswith("{") or any(map(_HOLDS_A_PROMPT.match, self._lines())):
+            return "jsonl"
+        table = find_table(self._name, self._lines, ",")
+        doubt = None
+        if self._named("csv", "tsv"):
+            if table or any(re.search('^"|[,;\t|]', line) for line in self._lines()):
+                return self._name[-3:].lower()
+            doubt = "it has no header"
+        elif table:
+            if table.is_unmistakable() and not (self._named("txt") and table.rows_above()):
+                return "csv"
+            doubt = f"if line {table.line} is a header, use --prompts-format csv"
+        elif any(map(_IN_AN_ARRAY.match, self._lines())):
+            doubt = "if it is a JSON array, remove what stands around that"
+        if doubt:
+            warnings.warn(f"{self._name} is read as one prompt a line; {doubt}", stacklevel=1)
+        return "text"
+
+    def _find_table(self) -> None:
+        if not sum(1 for line in self._lines() if line.strip()):  # also names any broken line
+            return
+        self._table = find_table(self._name, self._lines, "\t" if self._format == "tsv" else ",")
+        if not self._table:
+            raise ValueError(
+                f'{self._name}: no "prompt" column in the first {ROWS_SEARCHED} rows, between '
+                "commas, semicolons, tabs or bars"
+            )
 
 
 @contextmanager
 def open_prompts(path: str, file_format: str = "auto") -> Iterator[PromptFile]:
-    """Open a file of prompts, or stdin for "-". `file_format` is "auto", "text" or "jsonl"."""
-    # A copy can be read twice even if the source is a pipe, and cannot change once checked.
-    with tempfile.TemporaryFile() as copy:
-        if path == "-":
-            shutil.copyfileobj(sys.stdin.buffer, copy)
-        else:
-            with open(path, "rb") as source:
-                shutil.copyfileobj(source, copy)
-        yield PromptFile(copy, "stdin" if path == "-" else path, file_format)
-
-
-def _parse_record(line: str, origin: str) -> PromptRecord:
-    try:
-        record = json.loads(line, object_pairs_hook=_refuse_repeated_keys)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not JSON ({error.msg}: column {error.colno}); each line must be one whole object"
-        ) from None
-    if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
-        raise ValueError('each line must be an object with either "prompt" or "messages"')
-    try:
-        # Python reads both of these, but a tokenizer or the output file could not take them.
-        json.dumps(record, ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:
-        raise ValueError("holds NaN, infinity or half of a \\u surrogate pair") from None
-
-    if "messages" in record:
-        _check_messages(record["messages"])
-        return PromptRecord(content=record.pop("messages"), origin=origin, other_fields=record)
-    if not isinstance(record["prompt"], str):
-        raise ValueError(f'"prompt" must be a string, not {json.dumps(record["prompt"]):.40}')
-    return PromptRecord(content=record.pop("prompt"), origin=origin, other_fields=record)
-
-
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = {}
-    for key, value in pairs:
-        if key in record:
-            raise ValueError(f"the key {json.dumps(key)} appears twice")
-        record[key] = value
-    return record
-
-
-def _check_messages(messages: object) -> None:
-    if not isinstance(messages, list) or not messages:
-        raise ValueError('"messages" must be a list of one or more messages')
-    for number, message in enumerate(messages, start=1):
-        if not isinstance(message, dict) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise ValueError(f'message {number} needs a "role" and a "content", both strings')
-        # Most templates would print "User" as it stands, a role that the model has never met.
-        if not re.fullmatch("[a-z][a-z0-9_-]*", message["role"]):
-            raise ValueError(
-                f"message {number} has the role {json.dumps(message['role']):.40}; "
-                'a role is one lower-case word, such as "user"'
-            )
+    """Open a file of prompts, or stdin for "-". `file_format` is as for --prompts-format."""
+    if path == "-" and sys.stdin is None:
+        raise ValueError("stdin is closed, so there are no prompts to read")
+    name = "stdin" if path == "-" else path
+    with ExitStack() as stack:
+        source = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        # A copy can be read twice even if the source is a pipe, and cannot change once checked.
+        copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+        try:
+            with open(copy.fileno(), "wb", closefd=False) as writer:
+                shutil.copyfileobj(source, writer)
+        except OSError as error:
+            cause = error.strerror or error
+            raise OSError(f"cannot copy {name} to {tempfile.gettempdir()}: {cause}") from error
+        yield PromptFile(io.BufferedReader(copy), name, file_format)
