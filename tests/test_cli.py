@@ -159,6 +159,20 @@ def test_the_chat_template_and_its_thinking_switch(cli):
     assert cli("--prompt", "a", "--chat-template", "--disable-thinking").out == "xy\n"
 
 
+def test_a_records_tools_and_tool_calls_reach_the_template_and_the_output(cli, copy):
+    (copy / "chat_template.jinja").write_text(
+        "{% for tool in tools or [] %}{{ tool.name }};{% endfor %}"
+        "{% for m in messages %}{{ m.content + ':' }}"
+        "{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %}{% endfor %}x"
+    )
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
+    record = {"messages": [{"role": "user", "content": "a"}, call], "tools": [{"name": "f"}]}
+    result = cli("--prompts-file", "-", "--output", "-", stdin=lines(record), model=copy)
+    answer = {"prompt": "f;a::f()x", "text": "y", "token_ids": [*b"yz"], "finish_reason": "stop"}
+    assert records(result.out) == [record | answer]
+    assert "note" not in result.err
+
+
 def test_stats_go_to_stderr(cli):
     result = cli("--prompt", "av", "--prompt", "x", "--stats")
     assert result.out == "wxy\ny\n"
@@ -197,6 +211,7 @@ def test_the_default_model_answers_a_question(cli):
         ("", None),
         ("--temperature 1.5 --seed 3", Sampling(temperature=1.5, seed=3)),
         ("--top-k 3 --seed 3", Sampling(top_k=3, seed=3)),
+        ("--top-k 0 --seed 3", Sampling(seed=3)),
         ("--top-p 0.5 --seed 0", Sampling(top_p=0.5, seed=0)),
         ("--min-p 0.3 --seed 3", Sampling(min_p=0.3, seed=3)),
         ("--typical-p 0.4 --seed 3", Sampling(typical_p=0.4, seed=3)),
@@ -282,6 +297,25 @@ def test_a_file_of_prompts_becomes_json_lines_in_the_same_order(cli):
             "finish_reason": "length",
         },
     ]
+
+
+def test_the_other_columns_of_a_table_are_carried_over(cli):
+    flags = ["--prompts-file", "-", "--prompts-format", "csv", "--output", "-"]
+    rows = records(cli(*flags, stdin=b'id,prompt\r\n07,"a\r\nx"\r\n8,v\r\n').out)
+    expected = [("07", "a\nx", "y"), ("8", "v", "wxy")]
+    assert [(row["id"], row["prompt"], row["text"]) for row in rows] == expected
+
+
+@pytest.mark.parametrize("flags", [[], ["--chat-template"]])
+def test_a_prompt_far_too_long_for_the_model_never_reaches_the_tokenizer(cli, monkeypatch, flags):
+    def encode(self, text, **options):
+        assert len(text) < 10**6
+        return original(self, text, **options)
+
+    original = transformers.PreTrainedTokenizerBase.encode
+    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "encode", encode)
+    result = cli("--prompts-file", "-", *flags, stdin=lines("a", "word " * 10**6))
+    assert_refused(result, "stdin, line 2", "characters", "128")
 
 
 def test_one_slow_row_holds_back_a_bounded_number_of_others(cli, monkeypatch):

@@ -1,8 +1,9 @@
 """The command line's flags, and every check on them that needs no model and no torch."""
 
 import argparse
+import os
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILTERS = ("top_k", "top_p", "min_p", "typical_p")
@@ -55,8 +56,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_prompt_flags(add: Callable[..., object]) -> None:
     add("--prompt", action="append", type=_text, metavar="TEXT", help="a prompt; may be repeated")
-    add("--prompts-file", metavar="FILE", help="one prompt a line, or JSON Lines; - is stdin")
-    add("--prompts-format", choices=["text", "jsonl"], help="default: told by name and content")
+    add("--prompts-file", metavar="FILE", help="text, JSON Lines, JSON, CSV or TSV; - is stdin")
+    add(
+        "--prompts-format",
+        choices=["text", "jsonl", "json", "csv", "tsv"],
+        help="default: told by name and content",
+    )
     add("--chat-template", action="store_true", help="send each prompt as a user's message")
     add("--disable-thinking", action="store_true", help="give the template enable_thinking=False")
 
@@ -111,7 +116,7 @@ def _add_length_flags(add: Callable[..., object]) -> None:
 
 def _add_sampling_flags(add: Callable[..., object]) -> None:
     add("--temperature", type=float, metavar="T", help="0 is greedy; 1 if only a filter is given")
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
     add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
     add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
     add("--typical-p", type=float, metavar="P", help="keep the most typical that add up to P")
@@ -124,6 +129,7 @@ def _add_sampling_flags(add: Callable[..., object]) -> None:
 def _add_output_flags(add: Callable[..., object]) -> None:
     add("--output", metavar="FILE", help="write JSON Lines here instead of text; - is stdout")
     add("--overwrite", action="store_true", help="let --output replace a file")
+    add("--resume", action="store_true", help="carry on from the rows that --output has")
     add("--stats", action="store_true", help="report token counts and speed")
     add("--traceback", action="store_true", help="show where an error came from")
 
@@ -136,9 +142,12 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         ("disable_thinking", "chat_template"),
         ("prompts_format", "prompts_file"),
         ("overwrite", "output"),
+        ("resume", "output"),
     ]:
         if getattr(options, flag) and not getattr(options, needed):
             raise UsageError(f"--{flag} needs --{needed}".replace("_", "-"))
+    if options.resume and options.output == "-":
+        raise UsageError("--resume needs --output to be a file, not stdout")
     if options.exact_length and options.max_new_tokens == 0:
         raise UsageError("--exact-length needs a positive --max-new-tokens")
     if options.exact_length and options.stop:
@@ -149,3 +158,13 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     if "" in options.stop:
         raise UsageError("--stop is empty")
     return options
+
+
+def flags_that_shape_rows(options: argparse.Namespace) -> dict[str, Any]:
+    """The flags that --resume must find unchanged. A job may move, or take a smaller batch."""
+    names = ["hf_model", "dtype", "quantize", "chat_template", "disable_thinking", "max_new_tokens"]
+    names += ["stop", "exact_length", "temperature", *FILTERS, *PENALTIES, "seed"]
+    flags = {"--" + name.replace("_", "-"): getattr(options, name) for name in names}
+    if os.path.isdir(options.hf_model):
+        flags["--hf-model"] = os.path.realpath(options.hf_model)
+    return flags

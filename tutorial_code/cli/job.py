@@ -3,7 +3,7 @@
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -20,9 +20,13 @@ from ..models.ready import on_protocol
 from ..prompts import Tokenizer, chat_prompt, encode
 from ..results import Completion, Event
 from ..sampling import Sampling
+from ..tokenising import MOST_CHARACTERS_PER_TOKEN
 from .arguments import FILTERS, PENALTIES
-from .output import OrderedOutput, log, say, to_json
-from .prompt_files import PromptFile, PromptRecord
+from .output import OrderedOutput
+from .prompt_files import PromptFile
+from .records import PromptRecord
+from .signals import Signals
+from .terminal import log, say, to_json
 
 # Results leave in the order of the prompts, so a slow row makes later ones wait in memory. Giving
 # the continuous loop this many batches at a time bounds that, and rarely leaves a seat empty.
@@ -35,21 +39,24 @@ SEED_STEP_PER_ROW = 1 << 64
 class Job:
     """Making one loads the model and checks every prompt against it, but generates nothing."""
 
-    def __init__(self, options: Namespace, prompts: list[PromptRecord] | PromptFile) -> None:
-        self.options, self.prompts = options, prompts
+    def __init__(
+        self, options: Namespace, prompts: list[PromptRecord] | PromptFile, output: OrderedOutput
+    ) -> None:
+        self.options, self.prompts, self.output = options, prompts, output
         self.sampling = _sampling(options)
         self.model, self.tokenizer = _load(options)
         self.ready = on_protocol(self.model)
-        self.prompt_tokens = sum(len(self._ids(prompt)) for prompt in prompts)
-        if field := next((name for prompt in prompts for name in prompt.other_fields), None):
+        self.prompt_tokens = sum(len(self._ids(prompt)) for _, prompt in self._remaining())
+        unused = (n for p in prompts for n in p.other_fields if n != "tools" or not p.tools)
+        if field := next(unused, None):
             fate = "are copied to the output" if options.output else "need --output to be kept"
             say(f"note: other fields, such as {to_json(field)}, are not settings; they {fate}")
 
-    def write_to(self, output: OrderedOutput) -> None:
-        options = self.options
+    def run(self, signals: Signals) -> None:
+        options, output = self.options, self.output
         started, first_token_seconds, new_tokens = time.perf_counter(), None, 0
-        with self._progress_bar(output) as bar, closing(self._events()) as events:
-            for row, prompt, event in events:
+        with self._progress_bar() as bar, closing(self._events()) as events:
+            for row, prompt, event in signals.allowed_between(events):
                 first_token_seconds = first_token_seconds or time.perf_counter() - started
                 if not options.output:
                     output.add(row, event.text or "")
@@ -66,24 +73,27 @@ class Job:
                 f"({new_tokens / seconds:.1f} tokens/s), first after {first_token_seconds:.2f} s"
             )
 
-    def _progress_bar(self, output: OrderedOutput) -> tqdm:
+    def _progress_bar(self) -> tqdm:
         # A bar must not be drawn through results on a terminal, or through lines kept in a log.
         on_terminal = sys.stderr.isatty()
-        in_the_way = not output.path and sys.stdout.isatty()
-        in_the_way |= self.options.exact_length and not on_terminal
+        in_the_way = self.output.on_terminal() or (self.options.exact_length and not on_terminal)
         return tqdm(
             total=len(self.prompts),
+            initial=sum(map(self.output.has, range(len(self.prompts)))),
             unit="prompt",
             disable=in_the_way or not self.options.prompts_file,
             mininterval=0.1 if on_terminal else 10,  # a log keeps every redraw
         )
+
+    def _remaining(self) -> Iterator[tuple[int, PromptRecord]]:
+        return ((row, p) for row, p in enumerate(self.prompts) if not self.output.has(row))
 
     def _events(self) -> Generator[tuple[int, PromptRecord, Event], None, None]:
         """Every event, with its prompt and that prompt's place among all of them."""
         options = self.options
         continuous = options.prompts_file and not self.ready.no_cache_reason
         size = options.batch_size * (BATCHES_AT_A_TIME if continuous else 1)
-        remaining = enumerate(self.prompts)
+        remaining = self._remaining()
         while group := list(islice(remaining, size)):
             ids = [self._ids(prompt) for _, prompt in group]
             settings: dict[str, Any] = {
@@ -115,9 +125,18 @@ class Job:
         if isinstance(prompt.content, str) and not options.chat_template:
             text_or_ids = prompt.content
         else:
-            thinking = {"enable_thinking": False} if options.disable_thinking else {}
+            # `encode` does this for text, but `chat_prompt` tokenises without knowing the model.
+            size, context = len(to_json([prompt.content, prompt.tools])), self.ready.context_length
+            if context and size > (limit := MOST_CHARACTERS_PER_TOKEN * context):
+                raise ValueError(
+                    f"{prompt.origin} has {size:,} characters, but the limit for the model's "
+                    f"context of {context} is {limit:,}"
+                )
+            extras: dict[str, Any] = {"tools": prompt.tools} if prompt.tools else {}
+            if options.disable_thinking:
+                extras["enable_thinking"] = False
             try:
-                text_or_ids = chat_prompt(self.tokenizer, prompt.content, **thinking)
+                text_or_ids = chat_prompt(self.tokenizer, prompt.content, **extras)
             except Exception as error:  # A template is a program, and may raise anything.
                 raise ValueError(f"{prompt.origin}: {error}") from error
         ids = encode(prompt.origin, text_or_ids, self.ready, self.tokenizer)
@@ -125,16 +144,10 @@ class Job:
         return ids
 
     def _record(self, prompt: PromptRecord, done: Completion) -> dict[str, object]:
-        given: dict[str, object] = {"prompt": prompt.content}
-        if not isinstance(prompt.content, str):
+        text = prompt.content
+        if not isinstance(text, str):
             text = self.tokenizer.decode(done.prompt_ids, clean_up_tokenization_spaces=False)
-            given = {"prompt": text, "messages": prompt.content}
-        result = {
-            "text": done.text,
-            "token_ids": done.token_ids,
-            "finish_reason": done.finish_reason,
-        }
-        return prompt.other_fields | given | result
+        return prompt.row(text, done.text, done.token_ids, done.finish_reason)
 
     def _verify_length(self, prompt: PromptRecord, done: Completion) -> str:
         count, wanted = len(done.token_ids), self.options.max_new_tokens

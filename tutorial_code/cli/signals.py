@@ -1,0 +1,65 @@
+"""Ctrl-C, SIGTERM and SIGHUP, let in only where they cannot tear or lose a row."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# A reader that has stopped reading, or a download, must not make the process deaf to signals.
+SECONDS_TO_STOP = 10
+
+
+class Signals(ExitStack):
+    """While this is entered, a signal waits for `allowed` and is a KeyboardInterrupt there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.exit_code = 0  # once a signal has come, what a shell reports for it
+        self._allowed = False
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+                number = getattr(signal, name, None)  # Windows has no SIGHUP
+                if number and signal.getsignal(number) not in (signal.SIG_IGN, None):  # nohup
+                    self.callback(signal.signal, number, signal.signal(number, self._handle))
+        return self
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        try:
+            self._allowed = True
+            if self.exit_code:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._allowed = False
+
+    def allowed_between(self, items: Iterator[T]) -> Iterator[T]:
+        """The items. A signal may stop the making of one, but not what the caller does with it."""
+        made: list[T] = []
+        while True:
+            try:
+                with self.allowed():
+                    made.extend(islice(items, 1))
+            except KeyboardInterrupt:
+                yield from made
+                raise
+            if not made:
+                return
+            yield made.pop()
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if self.exit_code:
+            return  # a terminal that closes sends two, and the second must not stop the saving
+        self.exit_code = 128 + number
+        deadline = threading.Timer(SECONDS_TO_STOP, os._exit, [self.exit_code])
+        self.callback(deadline.cancel)
+        deadline.start()
+        if self._allowed:
+            raise KeyboardInterrupt
