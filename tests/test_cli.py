@@ -315,7 +315,12 @@ def test_a_prompt_far_too_long_for_the_model_never_reaches_the_tokenizer(cli, mo
     original = transformers.PreTrainedTokenizerBase.encode
     monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "encode", encode)
     result = cli("--prompts-file", "-", *flags, stdin=lines("a", "word " * 10**6))
-    assert_refused(result, "stdin, line 2", "characters", "128")
+    assert_refused(result, "stdin, line 2: 5,000,000 bytes", "12,800")
+
+
+def test_the_limit_on_a_prompt_is_in_bytes_and_holds_for_any_context(cli, babbler):
+    result = cli("--prompts-file", "-", stdin=lines("漢" * 3_400_000), model=babbler)
+    assert_refused(result, "stdin, line 1: 10,200,000 bytes", "10,000,000")
 
 
 def test_one_slow_row_holds_back_a_bounded_number_of_others(cli, monkeypatch):

@@ -20,7 +20,6 @@ from ..models.ready import on_protocol
 from ..prompts import Tokenizer, chat_prompt, encode
 from ..results import Completion, Event
 from ..sampling import Sampling
-from ..tokenising import MOST_CHARACTERS_PER_TOKEN
 from .arguments import FILTERS, PENALTIES
 from .output import OrderedOutput
 from .prompt_files import PromptFile
@@ -34,6 +33,8 @@ BATCHES_AT_A_TIME = 32
 # Row r is seeded with --seed + r * this. With a step of 1, the rows of --seed 1 would be those of
 # --seed 0, moved up by one.
 SEED_STEP_PER_ROW = 1 << 64
+# A tokenizer takes hundreds of bytes of memory for each byte of text, and aborts if it runs out.
+MOST_BYTES, MOST_BYTES_PER_TOKEN = 10_000_000, 100
 
 
 class Job:
@@ -121,17 +122,11 @@ class Job:
 
     def _ids(self, prompt: PromptRecord) -> list[int]:
         options = self.options
+        self._check_size(prompt)
         text_or_ids: str | list[int]
         if isinstance(prompt.content, str) and not options.chat_template:
             text_or_ids = prompt.content
         else:
-            # `encode` does this for text, but `chat_prompt` tokenises without knowing the model.
-            size, context = len(to_json([prompt.content, prompt.tools])), self.ready.context_length
-            if context and size > (limit := MOST_CHARACTERS_PER_TOKEN * context):
-                raise ValueError(
-                    f"{prompt.origin} has {size:,} characters, but the limit for the model's "
-                    f"context of {context} is {limit:,}"
-                )
             extras: dict[str, Any] = {"tools": prompt.tools} if prompt.tools else {}
             if options.disable_thinking:
                 extras["enable_thinking"] = False
@@ -142,6 +137,17 @@ class Job:
         ids = encode(prompt.origin, text_or_ids, self.ready, self.tokenizer)
         check_context(prompt.origin, len(ids), options.max_new_tokens, self.ready.context_length)
         return ids
+
+    def _check_size(self, prompt: PromptRecord) -> None:
+        """`encode` has a limit too, but a chat is tokenised before it gets there."""
+        text = prompt.content
+        size = len((text if isinstance(text, str) else to_json([text, prompt.tools])).encode())
+        limit = min(MOST_BYTES, MOST_BYTES_PER_TOKEN * (self.ready.context_length or MOST_BYTES))
+        if size > limit:
+            raise ValueError(
+                f"{prompt.origin}: {size:,} bytes of text, but the limit for this model's context "
+                f"is {limit:,}"
+            )
 
     def _record(self, prompt: PromptRecord, done: Completion) -> dict[str, object]:
         text = prompt.content
