@@ -66,6 +66,7 @@ def test_a_title_is_skipped_with_a_note(name, title):
     [
         ('Prompt\n"a, b"\nprompt\n', "a.csv", [("a, b", {}), ("prompt", {})]),
         ("prompt\na, b\n", "a.tsv", [("a, b", {})]),
+        ("prompt\t\t\na\t\t\n", "a.csv", [("a", {})]),
         (",prompt\n0,a\n", "a.csv", [("a", {"column 1": "0"})]),  # pandas' index
         ('id, prompt\n1, "a, b"\n', "a.csv", [("a, b", {"id": "1"})]),
         ("sep=:\nid:prompt\n1:a,b\n", "a.csv", [("a,b", {"id": "1"})]),
