@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -344,6 +345,20 @@ def test_a_model_that_cannot_use_our_cache_runs_in_batches_with_one_notice(
     assert result.err.count("tutorial-code: note: Bloom") == 1
     for prompt, row in zip([b"a", b"bcd", b"ef"], records(result.out), strict=True):
         expected = bloom.generate(torch.tensor([[*prompt]]), max_new_tokens=3, do_sample=False)
+        assert row["token_ids"] == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize(("new_tokens", "cached"), [(3, True), (4, False)])
+def test_longrope_runs_a_file_of_prompts_on_either_side_of_its_short_length(
+    cli, tmp_path, new_tokens, cached
+):
+    phi3 = tiny.hf_model("phi3-longrope", **SIZES)  # its short length is 8
+    flags = ["--prompts-file", "-", "--output", "-", "--max-new-tokens", new_tokens]
+    result = cli(*flags, stdin=b"a\nbcdefg", model=save(phi3, tmp_path / "phi3"))
+    assert ("uncached" not in result.err) == cached
+    for prompt, row in zip([b"a", b"bcdefg"], records(result.out), strict=True):
+        options = {"max_new_tokens": new_tokens, "do_sample": False, "use_cache": False}
+        expected = phi3.generate(torch.tensor([[*prompt]]), **options)
         assert row["token_ids"] == expected[0, len(prompt) :].tolist()
 
 

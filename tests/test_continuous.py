@@ -15,8 +15,12 @@ from tutorial_code import (
     load,
     stream_continuous,
 )
+from tutorial_code.continuous import Scheduler
+from tutorial_code.options import Options
 from tutorial_code.paged_cache import PagedCache, PagePool, page_names
+from tutorial_code.results import collect
 from tutorial_code.rows import Row
+from tutorial_code.runner import Runner
 
 
 @pytest.fixture
@@ -181,3 +185,37 @@ def test_an_endless_iterator_is_read_lazily_and_only_active_rows_are_held(pools)
 def test_a_list_of_lengths_must_match_an_iterator(lengths):
     with pytest.raises(ValueError, match="max_new_tokens has"):
         generate_continuous(Scripted([5]), iter([[3], [4]]), max_new_tokens=lengths)
+
+
+@pytest.mark.parametrize("ending", ["closed", "interrupted"])
+def test_no_page_keeps_a_name_without_its_keys(tiny_model, ending):
+    model, ids, pool = tiny_model(), tiny.random_ids(40), PagePool(4)
+
+    def run(*lengths):
+        runner = Runner(model)
+        options = Options(runner.model, len(lengths), max_new_tokens=lengths)
+        rows = [Row(n, ids, options.of_prompt(n, ids)) for n in range(len(lengths))]
+        return Scheduler(runner, pool, 4, iter(rows)).run()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    if ending == "closed":
+        next(events := run(5, 5, 0))
+        events.close()
+    else:
+        with model.blocks[0].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            next(run(5, 5))
+    assert_same(collect(run(5)), generate(model, ids, max_new_tokens=5))
+
+
+def test_positions_that_are_changed_in_place():
+    results = []
+    for cache in (KVCache(1, 3), PagedCache(PagePool(2), [[]], [0])):
+        positions = torch.tensor([[0]])
+        for step in range(3):
+            k = torch.full((1, 1, 1, 1), step + 1.0)
+            keys, _ = cache.update(0, k, k, positions)
+            positions += 1
+        results.append(keys.flatten().tolist())
+    assert results == [[1, 2, 3]] * 2

@@ -346,7 +346,7 @@ def test_a_spoilt_row_is_named(spoil, message):
         ({"prompts": [[3], [-1]]}, ValueError, "prompt 1 .*-1"),
         ({"prompts": torch.ones(2)}, TypeError, "prompt 0 .*1.0"),
         ({"prompts": torch.ones(1, 1, 1)}, ValueError, "1-D or 2-D"),
-        ({"prompts": {"input_ids": [3]}}, TypeError, "prompts .*input_ids"),
+        ({"prompts": {"ids": [3]}}, TypeError, "prompts .*input_ids"),
         ({"attention_mask": torch.ones(2, 2)}, ValueError, r"attention_mask .*\[2, 2\]"),
         ({"attention_mask": torch.full((2, 1), -1e9)}, ValueError, "0 and 1"),
     ],

@@ -187,6 +187,9 @@ def test_the_pad_falls_back_to_eos_without_a_word(caplog, monkeypatch):
         ({"inputs_embeds": torch.zeros(4, 9, 32)}, "inputs_embeds"),
         ({"max_new_tokens": 90}, "context of 96"),
         ({"assistant_model": "any"}, "assistant_model"),
+        ({"cache_implementation": "paged"}, "paged"),
+        ({"use_mtp": True}, "use_mtp"),
+        ({"token_healing": True}, "token_healing"),
         ({"lockstep": "never"}, "lockstep .*never"),
         ({"stop_ids": [99]}, "stop_ids .*99"),
         ({"logits_processor": [lambda ids, scores: scores * torch.nan]}, "row 0: NaN"),
@@ -215,3 +218,30 @@ def test_an_old_transformers_is_told_to_upgrade(monkeypatch):
     monkeypatch.setattr("transformers.__version__", "4.51.3")
     with pytest.raises(ImportError, match=r"4\.51\.3 .*upgrade transformers"):
         hf_loop()
+
+
+@pytest.mark.parametrize("length", [20, 7])
+def test_a_callers_length_criterion_takes_the_configs_place(length):
+    model, ids = tiny.hf_model(eos_token_id=None), torch.tensor([[5, 6, 7, 8, 9]])
+    criteria = StoppingCriteriaList([transformers.MaxLengthCriteria(length)])
+    theirs, ours = both(model, input_ids=ids, max_new_tokens=5, stopping_criteria=criteria)
+    assert torch.equal(ours, theirs) and ours.shape == (1, length)
+
+
+@pytest.mark.parametrize("config_has_one", [False, True])
+def test_a_callers_eos_criterion_takes_the_configs_place(config_has_one):
+    model = tiny.hf_model(eos_token_id=None)
+    call = {"input_ids": torch.tensor([[5, 6, 7, 8, 9], [9, 8, 7, 6, 5]]), "max_new_tokens": 6}
+    first, second = model.generate(**call)[:, 6].tolist()
+    call["stopping_criteria"] = StoppingCriteriaList([transformers.EosTokenCriteria(first)])
+    theirs, ours = both(model, **call, eos_token_id=second if config_has_one else None)
+    assert torch.equal(ours, theirs)
+    assert ours[0, -1] == 0 != ours[1, -1]
+
+
+def test_arguments_by_position(model):
+    ids, config = torch.tensor([[5, 6]]), GenerationConfig(max_new_tokens=3, do_sample=False)
+    given = ids, config, LogitsProcessorList([lambda ids, scores: -scores])
+    assert torch.equal(hf_generate(model, *given), model.generate(*given))
+    with pytest.raises(TypeError, match="two values for generation_config"):
+        hf_generate(model, ids, config, generation_config=config)

@@ -44,7 +44,8 @@ def test_nothing_after_the_prefix(after):
 
 
 def test_pieces_keep_their_own_ids(after, gpt2):
-    (row,) = after("Hello ", "world")
+    with pytest.warns(UserWarning, match="span the join"):
+        (row,) = after("Hello ", "world")
     assert row.prompt_ids == gpt2[1].encode("Hello ") + gpt2[1].encode("world")
     assert row.prompt_ids != gpt2[1].encode("Hello world")
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -137,7 +138,7 @@ def test_a_draw_does_not_depend_on_which_losers_were_kept():
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        *[("top_k", 0, ValueError), ("top_k", 2.5, TypeError), ("top_k", True, TypeError)],
+        *[("top_k", -1, ValueError), ("top_k", 2.5, TypeError), ("top_k", True, TypeError)],
         *[("top_p", 0, ValueError), ("top_p", 1.1, ValueError), ("min_p", -0.1, ValueError)],
         *[("typical_p", 2, ValueError), ("repetition_penalty", 0, ValueError)],
         *[("temperature", math.nan, ValueError), ("temperature", None, TypeError)],
@@ -147,3 +148,18 @@ def test_a_draw_does_not_depend_on_which_losers_were_kept():
 def test_bad_settings_are_named(name, value, error):
     with pytest.raises(error, match=f"{name} .*{value!r}"):
         Sampling(**{name: value})
+
+
+def test_top_k_of_zero_is_no_filter():
+    logits = torch.arange(5.0)
+    assert torch.equal(Sampling(top_k=0).probabilities(logits), Sampling().probabilities(logits))
+
+
+def test_a_subclass_may_add_fields():
+    @dataclass(frozen=True, kw_only=True)
+    class Named(Sampling):
+        name: str
+
+    assert Named(name="a", top_k=1).probabilities(torch.arange(2.0)).tolist() == [0, 1]
+    with pytest.raises(TypeError, match="top_k"):
+        Named(name="a", top_k="1")

@@ -124,3 +124,14 @@ def test_the_resampling_is_independent_of_the_drafts_own_draw():
     options = {"draft": draft, "sampling": Sampling(seed=0), "max_new_tokens": 2}
     rows = generate_speculative(model, [[0]] * DRAWS, **options)
     assert sum(row.token_ids[0] == 2 for row in rows) / DRAWS == pytest.approx(0.3, abs=0.03)
+
+
+@pytest.mark.parametrize(("size", "draft_size"), [(512, 384), (384, 512)])
+@pytest.mark.parametrize("sampling", [None, Sampling(repetition_penalty=1.2, seed=0)])
+def test_vocabularies_that_are_padded_differently(size, draft_size, sampling):
+    model, draft = tiny.hf_model(vocab_size=size), tiny.hf_model(vocab_size=draft_size)
+    options = {"max_new_tokens": 30, "ignore_eos": True, "sampling": sampling}
+    rows = generate_speculative(model, [[5, size - 1], [6]], draft=draft, lookahead=2, **options)
+    assert all(len(row.token_ids) == 30 and max(row.token_ids) < size for row in rows)
+    if sampling is None:
+        assert_same(rows, generate(model, [[5, size - 1], [6]], **options))

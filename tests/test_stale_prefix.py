@@ -162,7 +162,9 @@ def test_a_prefix_belongs_to_the_active_adapter(lora, unwrapped):
 
 
 @pytest.mark.filterwarnings("error:.*uncached")
-def test_a_lora_model_runs_cached_on_its_live_adapter(lora):
+@pytest.mark.parametrize("layers", [2, 1])
+def test_a_lora_model_runs_cached_on_its_live_adapter(lora, layers):
+    del lora.get_base_model().model.layers[layers:]
     found = []
     for name in ("first", "second"):
         lora.set_adapter(name)
@@ -173,7 +175,7 @@ def test_a_lora_model_runs_cached_on_its_live_adapter(lora):
 
 
 @pytest.mark.parametrize(
-    "kind", ["prompt tuning", "copied layers", "a layer less", "patched", "hooked", "own stop ids"]
+    "kind", ["prompt tuning", "copied layers", "patched", "hooked", "own stop ids"]
 )
 def test_a_wrapper_is_kept_where_the_model_inside_might_differ(lora, kind):
     if kind == "prompt tuning":
@@ -182,8 +184,6 @@ def test_a_wrapper_is_kept_where_the_model_inside_might_differ(lora, kind):
     elif kind == "copied layers":
         config = peft.LoraConfig(target_modules=["v_proj"], layer_replication=[(0, 2), (1, 2)])
         lora = peft.get_peft_model(tiny.hf_model(), config)
-    elif kind == "a layer less":
-        del lora.get_base_model().model.layers[1]
     elif kind == "patched":
         lora.get_base_model().model.layers[1].self_attn.forward = lambda *_, **__: None
     elif kind == "hooked":

@@ -44,16 +44,34 @@ def test_any_tokens_join_to_the_whole_decoding(gpt2, data):
     assert "".join(pieces(decode, ids)) == decode(ids)
 
 
-@quick
-@given(st.text("a 🦒é日", min_size=10, max_size=40), st.integers(1, 9))
-def test_byte_fallback_which_spoils_a_whole_run_of_bytes_if_one_is_missing(text, split):
+def byte_fallback():
     vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256, "▁": 257}
     tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+@quick
+@given(st.text("a 🦒é日", min_size=10, max_size=40), st.integers(1, 9))
+def test_byte_fallback_which_spoils_a_whole_run_of_bytes_if_one_is_missing(text, split):
+    tokenizer = byte_fallback()
     parts = ("▁" + text[:split], text[split:])
     prompt, ids = (tokenizer.encode(part.replace(" ", "▁")).ids for part in parts)
     assert "".join(pieces(tokenizer.decode, ids, prompt)) == text[split:]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "new", "expected"),
+    [
+        ("a漢漢".encode(), b"\xe6", "\ufffd"),
+        (b"a", "漢漢".encode() + b"\xe6a", "漢漢\ufffda"),
+        ("a漢漢".encode()[:-1], "漢".encode()[-1:], "漢"),
+    ],
+)
+def test_a_broken_byte_does_not_spoil_the_characters_before_it(prompt, new, expected):
+    prompt, new = ([256 if byte == ord("a") else byte for byte in part] for part in (prompt, new))
+    assert "".join(pieces(byte_fallback().decode, new, prompt)) == expected
 
 
 @pytest.mark.parametrize("ids", [[64, 65], [222], [50256]], ids=["text", "bad bytes", "special"])

@@ -38,15 +38,21 @@ SCRATCH = {
     "gpt2": ("gpt2", _SIZES),
 }
 _GEMMA = _LLAMA | _MIXED | {"head_dim": 8, "query_pre_attn_scalar": 5}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+_VISION |= {"num_attention_heads": 1, "image_size": 32, "patch_size": 2}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+_SHORT = {"original_max_position_embeddings": 80}
 ADAPTED = {
     "gemma": ("gemma", _LLAMA | {"head_dim": 8}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
     "gemma3": ("gemma3_text", _GEMMA),
+    "gemma3-multimodal": ("gemma3", {"text_config": _IDS | _GEMMA, "vision_config": _VISION}),
+    "ministral": ("ministral", _LLAMA | _MIXED | {"head_dim": 8}),
+    "phi3-longrope-short": ("phi3", _LLAMA | {"rope_scaling": _LONGROPE} | _SHORT),
     "phi3": ("phi3", _LLAMA | {"sliding_window": 4}),
     "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 48, "rotary_pct": 0.5}),
     "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 16}),
 }
-_LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 UNCACHED = {
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "falcon-alibi": ("falcon", _SIZES | {"alibi": True}),

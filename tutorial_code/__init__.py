@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .cache import KVCache as KVCache
+    from .chats import chat_prompt as chat_prompt
     from .continuous import generate_continuous as generate_continuous
     from .continuous import stream_continuous as stream_continuous
     from .generation import generate as generate
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from .models.loading import load as load
     from .prefix import Prefix as Prefix
     from .prefix import prefill as prefill
-    from .prompts import chat_prompt as chat_prompt
     from .results import Completion as Completion
     from .results import Event as Event
     from .results import to_tensors as to_tensors
@@ -44,7 +44,7 @@ _HOMES = {
     "Sampling": "sampling",
     "Trace": "trace",
     "attention_mask": "models.attention",
-    "chat_prompt": "prompts",
+    "chat_prompt": "chats",
     "check_batch_invariance": "invariance",
     "decode_step": "runner",
     "fused_attention": "models.attention",

@@ -11,6 +11,7 @@ A cache's row number is what chapter 4 calls a place.
 Shapes: B rows, Hkv key/value heads, T tokens in this call, S slots, D head size.
 """
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
@@ -111,6 +112,7 @@ class Slots(ABC):
         self.new_lengths = list(cache.lengths)
         self.end = 1  # S: the highest position, plus one
         self.has_pads = False
+        self._written: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # layer -> k, positions
         for row, given in zip(self.rows, positions.tolist(), strict=True):
             real = [position for position in given if position >= 0]
             self.has_pads |= len(real) < len(given)
@@ -130,6 +132,14 @@ class Slots(ABC):
 
     def update(self, layer: int, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Store k and v [B, Hkv, T, D]. Returns the rows' keys and values, each [B, Hkv, S, D]."""
+        if layer in self._written:
+            old_k, old_positions = self._written[layer]
+            if old_k() is not k and torch.equal(old_positions, positions):
+                raise ValueError(
+                    f"cache.update got two sets of keys for layer {layer} in one pass: "
+                    "give each layer its own number"
+                )
+        self._written[layer] = weakref.ref(k), positions
         if positions is not self.positions:  # the model made its own, which need slots of their own
             return self.cache.slots_for(self.rows, positions).update(layer, k, v, positions)
         keys, values = self.write(layer, k, v)

@@ -44,6 +44,6 @@ def check_context(name: str, prompt_tokens: int, new_tokens: int, context_length
 def warn(message: str) -> None:
     """Warn from the caller's own line, however deep in this package we are."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame and f"{frame.f_globals.get('__package__')}.".startswith(f"{__package__}."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

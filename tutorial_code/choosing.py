@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from .options import GREEDY
 from .processors import apply_checked
 from .rows import Choice, Row
-from .sampling import draw, noise_key
+from .sampling import Sampling, draw, noise_key
 
 
 def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
@@ -37,7 +38,7 @@ def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
 def candidates(row: Row, logits: Tensor) -> tuple[Tensor, Tensor]:
     """From logits [V], the ids that may come next in this row, and their probabilities."""
     options = row.options
-    logits = options.sampling.penalise(logits, row.prompt_ids, row.token_ids)
+    logits = penalised(row, logits)
     for processor, state in zip(options.processors, row.states, strict=True):
         logits = apply_checked(processor, state, logits, row.index)
     if len(row.token_ids) < options.min_new_tokens:
@@ -47,6 +48,20 @@ def candidates(row: Row, logits: Tensor) -> tuple[Tensor, Tensor]:
         return options.sampling.candidates(logits)
     except ValueError as error:
         raise ValueError(f"row {row.index}: {error}") from None
+
+
+def penalised(row: Row, logits: Tensor, guesses: Sequence[int] = ()) -> Tensor:
+    """Logits [V] after the row's penalties, which count any guessed tokens as its own."""
+    sampling = row.options.sampling
+    if type(sampling) is not Sampling:  # a subclass may have rules of its own, which read lists
+        return sampling.penalise(logits, row.prompt_ids, [*row.token_ids, *guesses])
+    if (
+        sampling.repetition_penalty == 1
+        and sampling.frequency_penalty == sampling.presence_penalty == 0
+    ):
+        return logits.float()
+    prompt, new = row.history()
+    return sampling.penalise(logits, prompt, torch.cat([new, new.new_tensor(guesses)]))
 
 
 def draw_key(row: Row, purpose: str = "draw", ahead: int = 0) -> int:

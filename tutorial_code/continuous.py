@@ -89,6 +89,7 @@ def stream_continuous(
         for index, prompt in enumerate(given):
             ids = encode(f"prompt {index}", prompt, runner.model, checked.tokenizer)
             row = Row(index, ids, checked.of_prompt(index, ids))
+            runner.require_cache(f"prompt {index}: continuous batching", row.max_length - 1)
             if cache_tokens is not None and row.max_length > cache_tokens:
                 raise ValueError(
                     f"prompt {index}: {len(ids)} prompt tokens and {row.options.max_new_tokens} "
@@ -135,6 +136,8 @@ class Scheduler:
                 yield from self._decode()
         finally:
             for request in self.running:
+                # If we stop during a prefill, some pages have a name and not yet their keys.
+                self.pool.unpublish(request.table[request.held // self.pool.page_size :])
                 self.pool.release(request.table)
             self.running.clear()
 

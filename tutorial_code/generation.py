@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .choosing import choose
 from .options import Options, Samplings
-from .prefix import Prefix, copy_prefix, with_prefix
+from .prefix import Prefix, copy_prefix, encode_with_prefix
 from .processors import LogitsProcessor
-from .prompts import Prompts, Tokenizer, encode_prompts
+from .prompts import Prompts, Tokenizer
 from .results import Completion, Event, collect
 from .rows import Row
 from .runner import Runner
@@ -44,7 +44,7 @@ def generate(
 
     Args:
         model: from `load`, a transformers causal LM, or one that fits `models/protocol.py`.
-        prompts: a string, a list of ids, a list of either, or a 1-D or 2-D tensor.
+        prompts: a string, a list of ids, a list of either, a tensor, or a tokenizer's output.
         tokenizer: needed for text in, text out and stop strings.
         max_new_tokens: one number, or a list with one per prompt.
         min_new_tokens: likewise. No stop can fall on any of a row's first this many tokens.
@@ -108,13 +108,7 @@ def stream(
     runner = Runner(
         model, prefill_chunk=prefill_chunk, use_cache=use_cache, split_rows=shrink, trace=trace
     )
-    sequences = encode_prompts(
-        runner.model, prompts, tokenizer, attention_mask, add_bos=prefix is None
-    )
-    if prefix is not None:
-        sequences = with_prefix(
-            prefix, runner.model, sequences, one_for_all=isinstance(prompts, str)
-        )
+    sequences = encode_with_prefix(runner.model, prefix, prompts, tokenizer, attention_mask)
     options = Options(
         runner.model,
         len(sequences),
@@ -129,10 +123,12 @@ def stream(
         logits_processors=logits_processors,
     )
     rows = [Row(index, ids, options.of_prompt(index, ids)) for index, ids in enumerate(sequences)]
-    runner.check_memory(sum(row.min_length for row in rows))
     if use_cache:
-        runner.warn_if_uncached()
-    events = _step_together(runner, rows, prefix, shrink)
+        runner.go_uncached_if_need_be(max((row.max_length - 1 for row in rows), default=0))
+    batches = runner.batches(rows)  # just one, unless there are hundreds of rows
+    for batch in batches:
+        runner.check_memory(sum(row.min_length for row in batch))
+    events = (event for batch in batches for event in _step_together(runner, batch, prefix, shrink))
     return runner.recorder.watch(events)  # the same events: it only fills the trace
 
 
@@ -142,9 +138,9 @@ def _step_together(
     """The loop. Pads and positions are not here: `feed` works them out from the cache's lengths."""
     yield from (row.empty_event() for row in rows if row.finished)  # these asked for no tokens
     sequences = [row.ids for row in rows]
-    cache = runner.new_cache(sequences, limit=max((row.max_length for row in rows), default=0))
+    cache = runner.new_cache(sequences, limit=max(row.max_length for row in rows))
     if prefix is not None:
-        copy_prefix(prefix, runner, cache, sequences)
+        copy_prefix(prefix, runner, cache, sequences, [row.index for row in rows])
 
     for step in itertools.count():
         if all(row.finished for row in rows):

@@ -94,7 +94,9 @@ class GroupedCache(BaseCache):
     def copy_from(self, source: "GroupedCache", rows: Sequence[int]) -> None:
         """Make each row i a copy of row `rows[i]` of another cache."""
         for (group, index), row in zip(self._homes, rows, strict=True):
-            group.copy_row(index, *source._homes[row])
+            source_group, source_index = source._homes[row]
+            group.grow(source_group.lengths[source_index])  # the caller may rewind it afterwards
+            group.copy_row(index, source_group, source_index)
 
     def _with_spare(self, tokens: int) -> int:
         """Growing copies all that a group holds, so take enough room to make it rare."""

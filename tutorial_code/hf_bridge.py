@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from .checks import check_attention, check_context, check_ids, check_int
+from .hf_limits import refuse_unsupported
 from .models.adapter import Adapter
 from .models.attention import Attention
-from .models.configs import CACHE_KEYWORDS, as_id_list, require_transformers
-from .padding import positions_from_mask
+from .models.configs import as_id_list, require_transformers
+from .models.wrappers import peft_arguments, unwrap
 from .processors import RowProcessor, apply_checked, is_row_processor
 from .prompts import encode_prompts
 from .runner import Runner
@@ -26,6 +27,12 @@ from .trace import Recorder, Trace
 
 _LOCKSTEP = ("shrink", "all_finished", "fixed")
 _LOOP_OPTIONS = ("prefill_chunk", "stop_ids", "lockstep", "attention", "trace")
+# The arguments of transformers' `generate` that follow the ids, in their order.
+_POSITIONAL = (
+    *("generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
+    *("synced_gpus", "assistant_model", "streamer", "negative_prompt_ids"),
+    "negative_prompt_attention_mask",
+)
 
 
 def spread_rows(logits: Tensor, active: list[int], batch_size: int) -> Tensor:
@@ -73,8 +80,13 @@ def hf_generate(hf_model: Any, *inputs: Any, **kwargs: Any) -> Any:
 
     Takes `generate`'s arguments and `hf_loop`'s. A trace's total then covers the whole call.
     """
-    streamer = kwargs.get("streamer")
+    if twice := kwargs.keys() & _POSITIONAL[: max(len(inputs) - 1, 0)]:
+        raise TypeError(f"hf_generate got two values for {min(twice)}")
+    kwargs |= zip(_POSITIONAL, inputs[1:], strict=False)
+    inputs, streamer = inputs[:1], kwargs.get("streamer")
     try:
+        if not hasattr(hf_model, "generate"):
+            hf_model = unwrap(hf_model)
         if not hasattr(hf_model, "generate"):
             kind = type(hf_model).__name__
             raise TypeError(f"hf_model must be a transformers model; for a {kind}, use generate()")
@@ -83,9 +95,6 @@ def hf_generate(hf_model: Any, *inputs: Any, **kwargs: Any) -> Any:
             raise TypeError(f"custom_generate must come from hf_loop, got {loop!r}")
         options = {name: kwargs.pop(name, getattr(loop, name)) for name in _LOOP_OPTIONS}
         loop = replace(hf_loop(**options), streamer=streamer)
-        for name in ("assistant_model", "synced_gpus"):
-            if kwargs.get(name):
-                raise ValueError(f"hf_generate does not support {name}")
         clock = Recorder(loop.trace, hf_model.device)
         started = clock.now()
         result = hf_model.generate(
@@ -119,6 +128,12 @@ def _prepared(hf_model: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any]) ->
         else:
             kwargs.pop(name, None)
 
+    # transformers acts on these before it calls the hook, or instead.
+    for name in ("assistant_model", "synced_gpus", "use_mtp", "token_healing"):
+        if setting(name):
+            raise ValueError(f"hf_generate does not support {name}")
+    if setting("cache_implementation") == "paged":
+        raise ValueError("hf_generate does not support cache_implementation='paged'")
     tokenizer = kwargs.pop("tokenizer", None)
     if stop_strings := setting("stop_strings"):
         if tokenizer is None:
@@ -158,27 +173,35 @@ class Loop:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
+        from transformers import EosTokenCriteria, MaxLengthCriteria
         from transformers.generation import GenerateDecoderOnlyOutput
 
         config, (B, width) = generation_config, input_ids.shape
-        _refuse_unsupported(model, config, model_kwargs)
+        refuse_unsupported(model, config, model_kwargs)
+        # PEFT picks each row's adapter by its place, so the batch has to stay whole.
+        shrinks = self.lockstep == "shrink" and "adapter_names" not in peft_arguments(model)
         runner = Runner(
             Adapter(model, self.attention),
             prefill_chunk=getattr(config, "prefill_chunk_size", None) or self.prefill_chunk,
             use_cache=config.use_cache is not False,
-            split_rows=self.lockstep == "shrink",
+            split_rows=shrinks,
             trace=self.trace,
         )
-        if config.use_cache is not False:
-            runner.require_cache("hf_loop")
         rows = encode_prompts(runner.model, input_ids, None, model_kwargs.get("attention_mask"))
-        steps, longest = config.max_length - width, max(map(len, rows))
+        # The criteria rule, since a caller's own take the place of those that the config implies.
+        limits = [c.max_length for c in stopping_criteria if type(c) is MaxLengthCriteria]
+        ends = [c.eos_token_id for c in stopping_criteria if type(c) is EosTokenCriteria]
+        steps = max(min(limits, default=config.max_length) - width, 1)
+        longest = max(map(len, rows))
+        if config.use_cache is not False:
+            runner.require_cache("hf_loop", longest + steps - 1)
         check_context("the longest prompt", longest, steps, runner.model.context_length)
         extra_ids = check_ids("stop_ids", self.stop_ids, runner.model.vocab_size)
-        stop_ids = input_ids.new_tensor(as_id_list(config.eos_token_id) + extra_ids)
+        stop_ids = input_ids.new_tensor([i for ids in ends for i in as_id_list(ids)] + extra_ids)
         # With no id to stop at, transformers fills nothing: a row that has ended just runs on.
-        fills = len(stop_ids) > 0
-        pad_id = stop_ids[:1] if config.pad_token_id is None else config.pad_token_id
+        fills = bool(extra_ids) or any(hasattr(c, "eos_token_id") for c in stopping_criteria)
+        pad_ids = as_id_list(config.pad_token_id) + as_id_list(config.eos_token_id)
+        pad_id = [*pad_ids, *stop_ids.tolist(), 0][0]
 
         wants_dict = config.return_dict_in_generate
         all_scores: Any = () if wants_dict and config.output_scores else None
@@ -225,7 +248,7 @@ class Loop:
                 running &= ~ended
                 if self.lockstep != "fixed" and not running.any():
                     break
-                if self.lockstep == "shrink" and fills:
+                if shrinks and fills:
                     places = cache.drop((~running[active]).nonzero()[:, 0])
                     active = [active[place] for place in places]
         if not wants_dict:
@@ -249,36 +272,3 @@ class _RowByRow:
             scores[row] = apply_checked(processor, states[row], scores[row], row)
         self._first_step = False
         return scores
-
-
-def _refuse_unsupported(model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
-    def refuse(what: str, advice: str = "") -> None:
-        raise ValueError(f"hf_loop does not support {what}{advice}")
-
-    if model.config.is_encoder_decoder:
-        refuse(f"the encoder-decoder model {model.config.model_type}")
-    if (config.num_beams or 1) > 1:
-        refuse(f"beam search (num_beams={config.num_beams})")
-    for name in (
-        *("output_attentions", "output_hidden_states", "penalty_alpha", "dola_layers"),
-        *("prompt_lookup_num_tokens", "assistant_early_exit", "constraints", "force_words_ids"),
-    ):
-        if value := getattr(config, name, None):
-            refuse(f"{name}={value!r}")
-    # Ours is a static cache, so only the kinds that promise more than that are refused.
-    if config.cache_implementation not in (None, "dynamic", "static", "hybrid", "sliding_window"):
-        refuse(f"cache_implementation={config.cache_implementation!r}")
-    for name, value in model_kwargs.items():
-        if name in CACHE_KEYWORDS and value is not None:
-            if value.get_seq_length() > 0 or getattr(value, "_is_user_defined", False):
-                refuse(f"a caller's cache ({name})", ": use prefill() and generate(prefix=)")
-        elif name == "position_ids" and value is not None:
-            mask = model_kwargs.get("attention_mask")
-            ours = positions_from_mask(torch.ones_like(value) if mask is None else mask)
-            if ((ours >= 0) & (ours != value)).any():
-                refuse("position_ids that differ from the attention mask's")
-        elif value is not None and name not in _HARMLESS:
-            refuse(name)
-
-
-_HARMLESS = ("attention_mask", "use_cache", "logits_to_keep", "cache_position")

@@ -1,21 +1,34 @@
 """A check that something fits in memory. Linux would grant it anyway, and then kill the process."""
 
 import os
-import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+_OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For each version of Linux's control groups: their folder, the files of the cap and of the memory
+# in use, and the name of the part of that use which is only files that can be read again.
+_GROUP_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
-def check_memory(what: str, nbytes: int, device: torch.device) -> None:
+
+def check_memory(
+    what: str,
+    nbytes: int,
+    device: torch.device,
+    advice: str = "ask for fewer rows or fewer tokens",
+) -> None:
     if nbytes < 2**26:  # not worth asking
         return
     available = _available(device)
     if available is not None and nbytes > available:
         raise MemoryError(
             f"{what} needs {nbytes / 2**30:,.1f} GiB of memory, but {device} has "
-            f"{available / 2**30:,.1f} GiB available: ask for fewer rows or fewer tokens"
+            f"{max(available, 0) / 2**30:,.1f} GiB available: {advice}"
         )
 
 
@@ -24,9 +37,36 @@ def _available(device: torch.device) -> int | None:
         return torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_allocated(device)
     if device.type not in ("cpu", "mps"):
         return None
-    with suppress(OSError):
-        if found := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
-            return int(found[1]) * 1024
-    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return None
+    return min((*_room_in_machine(), *_room_in_container()), default=None)
+
+
+def _room_in_machine() -> Iterator[int]:
+    """Free memory, and the room under `ulimit`. Without psutil, we assume that none is in use."""
+    used = None
+    try:
+        import psutil
+
+        used = psutil.Process().memory_info()
+        yield psutil.virtual_memory().available
+    except ImportError:
+        with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
+            yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(ImportError):  # nor ulimit
+        import resource
+
+        for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+            if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield cap - getattr(used, field, 0)
+
+
+def _room_in_container() -> Iterator[int]:
+    """The room under the cap of our control group, and of each group around it."""
+    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []
+    groups = dict(line.split(":", 2)[1:] for line in lines)
+    for version, cap, use, droppable in _GROUP_FILES:
+        own = Path(groups.get(version, "").lstrip("/"))
+        for folder in (_ALL_GROUPS / version / group for group in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # there is no such group, or its cap is "max"
+                room = int((folder / cap).read_text()) - int((folder / use).read_text())
+                parts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield room + int(parts.get(droppable, 0))

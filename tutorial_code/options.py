@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from .chats import turn_end_ids
 from .checks import check_context, check_ids, check_int
+from .models.configs import warn_of_ignored_rules
 from .models.ready import ReadyModel
 from .processors import LogitsProcessor, RowProcessor, as_row_processor
 from .prompts import Tokenizer
@@ -69,7 +71,11 @@ class Options:
         self._processors = tuple(map(as_row_processor, logits_processors))
 
         self._stop_strings = _check_stop_strings(stop, tokenizer)
-        eos_ids = [] if ignore_eos else [i for i in model.eos_ids if 0 <= i < model.vocab_size]
+        eos_ids = model.eos_ids
+        if model.is_plain_transformers:  # `load` has done these two things for its own models
+            eos_ids = eos_ids + turn_end_ids(tokenizer)
+            warn_of_ignored_rules(getattr(model.owner.generation_config, "__dict__", {}))
+        eos_ids = [] if ignore_eos else [i for i in eos_ids if 0 <= i < model.vocab_size]
         ends = eos_ids + check_ids("stop_ids", stop_ids, model.vocab_size)
         self._stop_ids: dict[int, int | str] = {token_id: token_id for token_id in ends}
         if self._stop_strings and skip_special_tokens:

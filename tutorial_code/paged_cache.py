@@ -29,12 +29,15 @@ def gather_pages(store: Tensor, table: Tensor) -> Tensor:
     return pages.view(len(table), -1, *store.shape[2:]).transpose(1, 2)
 
 
-def page_names(ids: Sequence[int], page_size: int) -> list[bytes]:
-    """A name for each full page. Keys depend on all earlier tokens, so the name does too."""
-    names, digest = [], hashlib.sha256()
+def page_names(ids: Sequence[int], page_size: int, name: bytes = b"") -> list[bytes]:
+    """A name for each full page. Keys depend on all earlier tokens, so the name does too.
+
+    `name` is that of the page before these ids, if they are not the start of the text.
+    """
+    names = []
     for end in range(page_size, len(ids) + 1, page_size):
-        digest.update(repr(list(ids[end - page_size : end])).encode())
-        names.append(digest.digest())
+        name = hashlib.sha256(name + repr(list(ids[end - page_size : end])).encode()).digest()
+        names.append(name)
     return names
 
 
@@ -50,15 +53,16 @@ class PagePool:
         self.free: OrderedDict[int, None] = OrderedDict()
         # By layer, [pages, page_size, 2 * Hkv, D]: keys, then values, to write and gather as one.
         self.stores: dict[int, Tensor] = {}
-        self._page_of: dict[bytes, int] = {}
+        self._page_of: dict[bytes, int] = {}  # of the pages with one name, the first to get it
         self._name_of: dict[int, bytes] = {}
         self._add_pages(limit or 0)
 
     def reserve(self, ids: Sequence[int]) -> tuple[list[int], int] | None:
         """A page table for these ids and how many of them it already holds, or None if no room."""
-        table = []
+        table, name, size = [], b"", self.page_size
         # The last token is always run again, for its logits, and must not write to a shared page.
-        for name in page_names(ids[:-1], self.page_size):
+        for end in range(size, len(ids), size):
+            [name] = page_names(ids[end - size : end], size, name)
             if name not in self._page_of:
                 break
             table.append(self._page_of[name])
@@ -81,8 +85,7 @@ class PagePool:
             self._add_pages(max(wanted, len(self.users)))
         for _ in range(wanted):
             page, _ = self.free.popitem(last=False)
-            if page in self._name_of:
-                del self._page_of[self._name_of.pop(page)]
+            self.unpublish([page])
             self.users[page] = 1
             table.append(page)
         return True
@@ -99,12 +102,23 @@ class PagePool:
 
     def publish(self, table: Sequence[int], ids: Sequence[int]) -> None:
         """Let other rows find the pages that these ids, now computed, have filled."""
-        for page, name in zip(table, page_names(ids, self.page_size), strict=False):
-            if name not in self._page_of:
-                self._page_of[name], self._name_of[page] = page, name
+        first = min(len(table), len(ids) // self.page_size)
+        while first and table[first - 1] not in self._name_of:  # earlier pages have their names
+            first -= 1
+        before = self._name_of[table[first - 1]] if first else b""
+        names = page_names(ids[first * self.page_size :], self.page_size, before)
+        for page, name in zip(table[first:], names, strict=False):
+            self._name_of[page] = name
+            self._page_of.setdefault(name, page)
+
+    def unpublish(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if self._can_be_found(page):
+                del self._page_of[self._name_of[page]]
+            self._name_of.pop(page, None)
 
     def is_shared(self, page: int) -> bool:
-        """Whether another row holds this page, or could find it by its name."""
+        """Whether another row holds this page, or it has a name that says what is in it."""
         return self.users[page] > 1 or page in self._name_of
 
     def release(self, table: Sequence[int]) -> None:
@@ -112,7 +126,7 @@ class PagePool:
             self.users[page] -= 1
             if self.users[page] == 0:
                 self.free[page] = None
-                self.free.move_to_end(page, last=page in self._name_of)
+                self.free.move_to_end(page, last=self._can_be_found(page))
 
     def store(self, layer: int, like: Tensor) -> Tensor:
         """A layer's pages, allocated or enlarged to match the pool."""
@@ -123,6 +137,9 @@ class PagePool:
                 new[: len(old)] = old
             self.stores[layer] = new
         return self.stores[layer]
+
+    def _can_be_found(self, page: int) -> bool:
+        return page in self._name_of and self._page_of.get(self._name_of[page]) == page
 
     def _has_room(self, pages: int) -> bool:
         return self.limit is None or pages <= len(self.free)

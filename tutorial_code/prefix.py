@@ -1,6 +1,6 @@
 """Compute a prompt once, keep its keys, and continue it many times (chapter 3)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from .checks import check_context
 from .grouped_cache import GroupedCache
 from .models.fingerprint import Fingerprint
 from .models.ready import ReadyModel
-from .prompts import Prompts, Tokenizer, encode_prompts
+from .prompts import Prompts, Tokenizer, encode_after, encode_prompts, split_prompts
 from .runner import Runner
+from .tokenising import common_length
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -52,47 +53,57 @@ def prefill(
 ) -> Prefix:
     """Read the prompts, after `prefix` if there is one, and keep their keys and values."""
     runner = Runner(model, prefill_chunk=prefill_chunk)
-    runner.require_cache("prefill")
-    sequences = encode_prompts(
-        runner.model, prompts, tokenizer, attention_mask, add_bos=prefix is None
-    )
-    if prefix is not None:
-        sequences = with_prefix(
-            prefix, runner.model, sequences, one_for_all=isinstance(prompts, str)
-        )
+    sequences = encode_with_prefix(runner.model, prefix, prompts, tokenizer, attention_mask)
+    runner.require_cache("prefill", max(map(len, sequences), default=0))
     for index, ids in enumerate(sequences):
         check_context(f"prompt {index}", len(ids), 0, runner.model.context_length)
     cache = runner.new_cache(sequences, limit=max(map(len, sequences), default=0))
     if prefix is not None:
-        copy_prefix(prefix, runner, cache, sequences)
+        copy_prefix(prefix, runner, cache, sequences, range(len(sequences)))
     logits = runner.feed(sequences, cache).flatten(0, 1).to(torch.float32, copy=True)
     fingerprint = runner.model.fingerprint()
     return Prefix(logits=logits, _ids=sequences, _cache=cache, _fingerprint=fingerprint)
 
 
-def with_prefix(
-    prefix: Prefix, model: ReadyModel, suffixes: list[list[int]], *, one_for_all: bool
+def encode_with_prefix(
+    model: ReadyModel,
+    prefix: Prefix | None,
+    prompts: Prompts,
+    tokenizer: Tokenizer,
+    attention_mask: Tensor | None,
 ) -> list[list[int]]:
-    """Each suffix, with its row of the prefix in front. `one_for_all` repeats a single suffix."""
+    """Each prompt's ids, with its row of the prefix in front if there is a prefix."""
+    if prefix is None:
+        return encode_prompts(model, prompts, tokenizer, attention_mask)
     if not isinstance(prefix, Prefix):
         raise TypeError(f"prefix must come from prefill, got a {type(prefix).__name__}")
     if difference := prefix._fingerprint.difference(model.fingerprint()):
         raise ValueError(f"prefix was made {difference}: call prefill again")
-    if one_for_all:
+    suffixes = split_prompts(prompts, attention_mask)
+    if isinstance(prompts, str):
         suffixes = suffixes * len(prefix)
     if len(prefix) not in (1, len(suffixes)):
         raise ValueError(f"prefix has {len(prefix)} rows, but there are {len(suffixes)} prompts")
-    return [prefix._ids[row % len(prefix)] + ids for row, ids in enumerate(suffixes)]
+    parts = (
+        encode_after(f"prompt {row}", prefix._ids[row % len(prefix)], suffix, model, tokenizer)
+        for row, suffix in enumerate(suffixes)
+    )
+    return [before + after for before, after in parts]
 
 
 def copy_prefix(
-    prefix: Prefix, runner: Runner, cache: GroupedCache, sequences: Sequence[Sequence[int]]
+    prefix: Prefix,
+    runner: Runner,
+    cache: GroupedCache,
+    sequences: list[list[int]],
+    prompt_numbers: Iterable[int],
 ) -> None:
-    """Start a new cache off with the prefix's keys. `sequences` came from `with_prefix`."""
+    """Start a new cache off with the prefix's keys, as far as each sequence agrees with them."""
     if not runner.use_cache:
         return
+    rows = [number % len(prefix) for number in prompt_numbers]
     with runner.recorder.timing("cache"):
-        cache.copy_from(prefix._cache, [row % len(prefix) for row in range(len(sequences))])
+        cache.copy_from(prefix._cache, rows)
     # A row with nothing after its prefix runs its last token again, to get its logits.
-    pairs = zip(cache.lengths, sequences, strict=True)
-    cache.rewind([min(held, len(ids) - 1) for held, ids in pairs])
+    pairs = zip(rows, sequences, strict=True)
+    cache.rewind([common_length(prefix._ids[row], ids[:-1]) for row, ids in pairs])

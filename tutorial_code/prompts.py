@@ -8,34 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .chats import chat_prompt as chat_prompt
 from .checks import check_ids
 from .models.ready import ReadyModel
 from .padding import unpad
+from .tokenising import Tokenizer as Tokenizer
+from .tokenising import join, tokenise
 
-Tokenizer = Any  # a transformers tokenizer; naming its class would import transformers
 Prompt = str | Sequence[int] | Tensor
-Prompts = Prompt | Sequence[Prompt]
-
-
-def chat_prompt(
-    tokenizer: Tokenizer,
-    text_or_messages: str | Sequence[Mapping[str, Any]],
-    **template_options: Any,
-) -> list[int]:
-    """The ids of a chat, ending where the assistant's answer begins. A string is one user turn."""
-    if not getattr(tokenizer, "chat_template", None) and "chat_template" not in template_options:
-        name = getattr(tokenizer, "name_or_path", tokenizer)
-        raise ValueError(f"the tokenizer of {name!r} has no chat template")
-    messages = text_or_messages
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    if not messages or not all(isinstance(message, Mapping) for message in messages):
-        raise TypeError(f"expected a string or a list of messages, got {reprlib.repr(messages)}")
-    template_options.setdefault(
-        "add_generation_prompt", not template_options.get("continue_final_message")
-    )
-    text = tokenizer.apply_chat_template(list(messages), tokenize=False, **template_options)
-    return _tokenise("the chat", text, tokenizer, special=False)  # the template wrote its own BOS
+Prompts = Prompt | Sequence[Prompt] | Mapping[str, Any]  # the last is a tokenizer's output
+# What a tokenizer may return beside the ids and the mask, and a causal model does not need.
+_UNUSED = {"token_type_ids", "special_tokens_mask", "offset_mapping", "length"}
 
 
 def encode_prompts(
@@ -43,12 +26,10 @@ def encode_prompts(
     prompts: Prompts,
     tokenizer: Tokenizer,
     attention_mask: Tensor | None = None,
-    *,
-    add_bos: bool = True,
 ) -> list[list[int]]:
-    """Each prompt's ids. `add_bos` is false for prompts that continue a prefix."""
+    """Each prompt's ids."""
     return [
-        encode(f"prompt {index}", prompt, model, tokenizer, add_bos=add_bos)
+        encode(f"prompt {index}", prompt, model, tokenizer)
         for index, prompt in enumerate(split_prompts(prompts, attention_mask))
     ]
 
@@ -57,9 +38,12 @@ def split_prompts(prompts: Prompts, attention_mask: Tensor | None = None) -> lis
     """One entry per row, with the pads taken out."""
     given: Any = prompts
     if isinstance(given, Mapping):
-        raise TypeError(f"prompts is a mapping of {list(given)}: pass its input_ids")
+        return _from_tokenizer(given, attention_mask)
+    if isinstance(given, str) and attention_mask is None:
+        return [str(given)]
     if hasattr(given, "tolist") and attention_mask is None and getattr(given, "ndim", 1) == 1:
-        given = given.tolist() or [[]]  # ids, or a column of strings
+        holds_ids = isinstance(given, Tensor) or "int" in str(getattr(given, "dtype", "int"))
+        given = [given.tolist()] if holds_ids else given.tolist()  # or else, a column of strings
     if hasattr(given, "ndim") or attention_mask is not None:
         try:
             ids = torch.as_tensor(given)
@@ -74,12 +58,24 @@ def split_prompts(prompts: Prompts, attention_mask: Tensor | None = None) -> lis
         if ((mask != 0) & (mask != 1)).any():
             raise ValueError(f"attention_mask must hold 0 and 1, got {mask.unique().tolist()}")
         return [*unpad(torch.atleast_2d(ids).cpu(), torch.atleast_2d(mask).cpu())]
-    if isinstance(given, str):
-        return [given]
     if isinstance(given, bytes | set) or not isinstance(given, Iterable):
         raise TypeError(f"prompts must be text, token ids or a list, got {reprlib.repr(given)}")
     given = list(given)
     return [given] if given and isinstance(given[0], Number) else given
+
+
+def _from_tokenizer(output: Mapping[str, Any], attention_mask: Tensor | None) -> list[Prompt]:
+    if "input_ids" not in output or output.keys() - _UNUSED - {"input_ids", "attention_mask"}:
+        raise TypeError(
+            f"prompts is a mapping of {list(output)}, but may hold only input_ids and "
+            "attention_mask; turn messages into ids with chat_prompt"
+        )
+    ids, mask = output["input_ids"], output.get("attention_mask")
+    if attention_mask is not None or mask is None:
+        return split_prompts(ids, attention_mask)
+    # Row by row, since a tokenizer that does not pad returns lists of unequal lengths.
+    rows = zip(split_prompts(ids), split_prompts(mask), strict=True)
+    return [split_prompts(row, torch.tensor(real))[0] for row, real in rows]
 
 
 def encode(
@@ -91,20 +87,29 @@ def encode(
             f"{name} is {reprlib.repr(prompt)}: turn messages into ids with chat_prompt"
         )
     if isinstance(prompt, str):
-        prompt = _tokenise(name, prompt, tokenizer, special=add_bos)
+        limit = model.context_length
+        prompt = tokenise(name, prompt, tokenizer, special=add_bos, context_length=limit)
     ids = check_ids(name, prompt, model.vocab_size)
     if add_bos and not ids:
         if model.bos_id is None:
             raise ValueError(f"{name} is empty, and the model has no BOS token to start from")
-        return [model.bos_id]
+        source = "bos_token_id, from generation_config.json or config.json"
+        return check_ids(f"{name} is empty, and its {source},", [model.bos_id], model.vocab_size)
     return ids
 
 
-def _tokenise(name: str, text: str, tokenizer: Tokenizer, *, special: bool) -> list[int]:
-    if tokenizer is None:
-        raise ValueError(f"{name} is text ({reprlib.repr(text)}), which needs a tokenizer")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} is not valid Unicode: {error}") from None
-    return list(tokenizer.encode(text, add_special_tokens=special, verbose=False))
+def encode_after(
+    name: str,
+    before: list[int],
+    prompt: Prompt,
+    model: ReadyModel,
+    tokenizer: Tokenizer,
+    *,
+    may_retokenise: bool = False,
+) -> tuple[list[int], list[int]]:
+    """What stays of `before`, and the ids of a prompt that continues it. See `join`."""
+    if isinstance(prompt, str):
+        limit = model.context_length
+        kept, prompt = join(name, before, prompt, tokenizer, limit, may_retokenise=may_retokenise)
+        before = before if kept == len(before) else before[:kept]
+    return before, encode(name, prompt, model, tokenizer, add_bos=False)

@@ -6,6 +6,9 @@ Every loop uses it. A row never sees another, which is why its result cannot dep
 from copy import copy
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from .options import RowOptions
 from .results import Completion, Event
 from .stopping import RowText
@@ -30,6 +33,7 @@ class Row:
         self.max_length = len(prompt_ids) + options.max_new_tokens
         self.finished = options.max_new_tokens == 0
         self.states = [processor.start(list(prompt_ids)) for processor in options.processors]
+        self._history: tuple[Tensor, Tensor] | None = None
         self._choices: list[Choice] = []
         self._stop_reason: int | str | None = None
         self._text: RowText | None = None
@@ -75,6 +79,12 @@ class Row:
         if has_stop_rule:
             return len(self.prompt_ids) + self.options.min_new_tokens
         return self.max_length
+
+    def history(self) -> tuple[Tensor, Tensor]:
+        """The prompt's ids and the new ones as tensors, with no need to convert them all again."""
+        prompt, new = self._history or (torch.tensor(self.prompt_ids), torch.zeros(0).long())
+        self._history = prompt, torch.cat([new, new.new_tensor(self.token_ids[len(new) :])])
+        return self._history
 
     def empty_event(self) -> Event:
         """The only event of a row that asked for no tokens."""

@@ -1,9 +1,8 @@
 """Between a loop and its model: makes the loop's cache, and turns its steps into forward passes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from .steps import Step, like_sized
 from .trace import Recorder, Trace
 
 _IGNORES_CACHE = "the model never calls cache.update, so it runs uncached"
+T = TypeVar("T")
 
 
 class Runner:
@@ -37,6 +37,11 @@ class Runner:
         self.recorder = Recorder(trace, self.model.device)
         self._split_rows = split_rows  # whether unlike rows may run in separate passes
         self._model_ignores_cache = False  # only its first pass can show that it does
+
+    def batches(self, rows: list[T], keep: int = 1) -> list[list[T]]:
+        """All of the rows, unless they are so many that they had better run in turns."""
+        size = max(self.model.most_rows // keep, 16) if self._split_rows else max(len(rows), 1)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def new_cache(self, sequences: Sequence[Sequence[int]], limit: int) -> GroupedCache:
         """An empty cache with room for these sequences, which may grow to `limit` tokens each."""
@@ -72,25 +77,22 @@ class Runner:
         if self._split_rows and not together and not model.runs_unpadded:
             parts = list(step.split(model.call_cost_in_tokens, model.call_cost_in_keys))
 
+        check_memory("a step's logits", 8 * len(sequences) * keep * model.vocab_size, model.device)
         tokens = sum(map(len, step.spans))
         with self.recorder.prefill(tokens) if trace_as_prefill else nullcontext():
             if parts == [step] and step.width >= keep:  # the usual case: nothing was split
                 return self._chunk_by_chunk(step)
-            # Run each part by itself, and put its logits back at its rows' places.
-            shape = len(sequences), keep, model.vocab_size
-            logits = torch.zeros(shape, dtype=torch.float32, device=model.device)
-            for part in parts:
-                if part.width > 0:
-                    found = self._chunk_by_chunk(part)
-                    logits[part.rows, -found.shape[1] :] = found.to(logits)
-            return logits
+            return self._in_parts(self._chunk_by_chunk, parts, step)
 
     def _chunk_by_chunk(self, step: Step) -> Tensor:
         """Logits for the last `keep` columns, or for all if there are fewer. Usually one pass."""
         if step.cache is None or self._model_ignores_cache:
             return self._whole_texts(step)
         logits, before = [], list(step.cache.lengths)
-        for chunk in step.chunks(self.chunk):
+        size = self.chunk
+        if self._split_rows:  # with many rows, shorter chunks keep a pass's memory bounded
+            size = min(size, max(self.model.most_tokens // len(step.rows), 16))
+        for chunk in step.chunks(size):
             logits.append(self.model.forward(chunk))
             if step.cache.lengths == before:
                 warn(_IGNORES_CACHE)
@@ -101,16 +103,32 @@ class Runner:
 
     def _whole_texts(self, step: Step) -> Tensor:
         """With no cache to carry one chunk to the next, all of each text runs in one pass."""
-        whole = Step.plan(step.sequences, None, step.keep)
-        return self.model.forward(replace(whole, keep=min(whole.keep, whole.width)))
+        whole = Step.plan(step.sequences, None, min(step.keep, max(map(len, step.sequences))))
+        parts = list(whole.unpadded_parts())
+        if self.model.is_ours or len(parts) == 1:
+            return self.model.forward(whole)
+        # A module that has no use for the cache may have none for the positions that mark pads.
+        return self._in_parts(self.model.forward, parts, whole)
 
-    def require_cache(self, feature: str) -> None:
-        if reason := self.model.no_cache_reason:
+    def _in_parts(self, run: Callable[[Step], Tensor], parts: list[Step], whole: Step) -> Tensor:
+        """Run each part by itself, and put its logits back at its rows' places."""
+        shape = len(whole.rows), whole.keep, self.model.vocab_size
+        logits = torch.zeros(shape, dtype=torch.float32, device=self.model.device)
+        for part in parts:
+            if part.width > 0:
+                found = run(part)
+                logits[part.rows, -found.shape[1] :] = found.to(logits)
+        return logits
+
+    def require_cache(self, feature: str, tokens: int = 0) -> None:
+        """`tokens` is the most that the model will read of any row, here and below."""
+        if reason := self.model.why_no_cache(tokens):
             raise ValueError(f"{feature} needs our cache, but {reason}")
 
-    def warn_if_uncached(self) -> None:
-        if reason := self.model.no_cache_reason:
+    def go_uncached_if_need_be(self, tokens: int) -> None:
+        if reason := self.model.why_no_cache(tokens):
             warn(f"{reason}, so it runs one row at a time and uncached, which is slow")
+            self.use_cache = False
 
     def check_memory(self, tokens: int) -> None:
         """Refuse a cache of this many tokens if it cannot fit, where the model says its size."""
@@ -127,8 +145,8 @@ class Runner:
 def decode_step(model: Any, cache: KVCache, token_ids: Sequence[int] | Tensor) -> Tensor:
     """For a loop of your own: add a token to each row of the cache, and return logits [B, V]."""
     runner = Runner(model)
-    runner.require_cache("decode_step")
     ready, before = runner.model, list(cache.lengths)
+    runner.require_cache("decode_step", max(before, default=0) + 1)
     if isinstance(token_ids, Tensor) and token_ids.ndim == 2:
         token_ids = token_ids.squeeze(1)
     tokens = check_ids("token_ids", token_ids, ready.vocab_size)

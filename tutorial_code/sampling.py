@@ -9,7 +9,7 @@ Each `keep_*` filter returns a mask over the last axis, true for the tokens that
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 
 import torch
@@ -108,7 +108,8 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name in (field.name for field in fields(Sampling)):  # not those that a subclass adds
+            value = getattr(self, name)
             if value is None and getattr(Sampling, name) is None:
                 continue
             kind, word = (
@@ -119,7 +120,7 @@ class Sampling:
             if kind is Real and not math.isfinite(value):
                 raise ValueError(f"{name} must be finite, got {value!r}")
         for name, allowed, rule in (
-            ("top_k", self.top_k is None or self.top_k >= 1, "at least 1, or None"),
+            ("top_k", self.top_k is None or self.top_k >= 0, "at least 1, or 0 for no filter"),
             ("top_p", self.top_p is None or 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("min_p", self.min_p is None or 0 <= self.min_p <= 1, "from 0 to 1"),
             ("typical_p", self.typical_p is None or 0 < self.typical_p <= 1, "above 0, at most 1"),
@@ -174,7 +175,7 @@ class Sampling:
             logits = torch.where(logits == math.inf, 0.0, -math.inf)
 
         token_ids = torch.arange(len(logits), device=logits.device)
-        if self.top_k is not None:  # a temperature changes no rank, so this can go first
+        if self.top_k:  # a temperature changes no rank, so this can go first
             token_ids = keep_top_k(logits, self.top_k).nonzero()[:, 0]
             logits = logits[token_ids]
         temperature = min(max(self.temperature, 1e-30), 1e30)  # what float32 can divide by

@@ -65,11 +65,19 @@ class Step:
 
         for group in [self.rows] if self.cache is None else self.cache.groups():
             for indices in like_sized([cost(self.spans[row]) for row in group]):
-                rows = [group[index] for index in indices]
-                sequences = [self.sequences[row] for row in rows]
-                yield replace(
-                    self, sequences=sequences, spans=[self.spans[row] for row in rows], rows=rows
-                )
+                yield self._only([group[index] for index in indices])
+
+    def unpadded_parts(self) -> Iterator["Step"]:
+        """A step from `plan` as smaller ones, in each of which all rows are equally long."""
+        rows_by_width: dict[int, list[int]] = {}
+        for row, span in enumerate(self.spans):
+            rows_by_width.setdefault(len(span), []).append(row)
+        for width, rows in rows_by_width.items():
+            yield replace(self._only(rows), keep=min(self.keep, width))
+
+    def _only(self, rows: list[int]) -> "Step":
+        sequences, spans = [self.sequences[row] for row in rows], [self.spans[row] for row in rows]
+        return replace(self, sequences=sequences, spans=spans, rows=rows)
 
     def chunks(self, size: int) -> Iterator["Step"]:
         """Steps of at most `size` tokens a row, to run in turn. Every row ends in the last one."""

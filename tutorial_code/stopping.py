@@ -48,6 +48,11 @@ class TextDecoder:
                 self._window.insert(0, token_id)
         self._shorten()
         self._seen = decode(self._window)
+        if self._seen.endswith(BROKEN):  # the prompt ends inside a character: see where that began
+            tail, self._window, self._seen = self._window, [], ""
+            for token_id in tail:
+                self.add(token_id)
+            self.flush()
 
     def add(self, token_id: int) -> str:
         """The text that this token completes, which may be none."""
@@ -55,6 +60,10 @@ class TextDecoder:
             return ""
         self._window = [*self._window, token_id]  # a new list, so a shallow copy can go its own way
         text = self._decode(self._window)
+        if text.endswith(BROKEN) and not text.startswith(self._seen.rstrip(BROKEN)):
+            # Some tokenizers spoil a whole run of bytes if its end is broken, text that is out too.
+            self._window, self._seen = [token_id], ""
+            text = self._decode(self._window)
         whole = text.rstrip(BROKEN)  # the last character may still be waiting for its bytes
         if piece := new_text(self._seen, whole):
             self._seen = whole

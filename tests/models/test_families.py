@@ -105,7 +105,7 @@ def test_other_models_generate_rightly_with_a_notice(tiny_model, checkpoint, fam
     "call",
     [
         *(prefill, generate_continuous, generate_speculative),
-        lambda model, ids: decode_step(model, KVCache(1, 1), ids),
+        lambda model, ids: [decode_step(model, c, [i]) for c in [KVCache(1, 9)] for i in ids],
     ],
 )
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_other_models_generate_rightly_with_a_notice(tiny_model, checkpoint, fam
 )
 def test_what_needs_our_cache_refuses_them_by_name(tiny_model, call, family, name):
     with pytest.raises(ValueError, match=f"needs our cache.*{name}"):
-        call(tiny_model(family), [5])
+        call(tiny_model(family), [5] * 9)  # longrope is cached up to 8 tokens
 
 
 def test_a_callers_weights_are_read_afresh_at_each_call():

@@ -20,9 +20,9 @@ PROMPTS = [tiny.random_ids(20), [5]]
 @pytest.fixture(autouse=True)
 def fresh_probes():
     torch.manual_seed(0)
-    linear.works.cache_clear()
+    linear._try_kernel.cache_clear()
     yield
-    linear.works.cache_clear()
+    linear._try_kernel.cache_clear()
 
 
 def kernels_of(model):

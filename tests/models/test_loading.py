@@ -1,39 +1,21 @@
 import copy
-import json
 import shutil
 
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file, save_file
+from folders import IDS, assert_logits, edit, edit_weights
 
 from tutorial_code import KVCache, generate, load, prefill, reference_attention
 from tutorial_code.models.adapter import Adapter
 from tutorial_code.models.llama import Llama
 
-IDS = tiny.random_ids(30)
 either_backend = pytest.mark.parametrize("backend", ["scratch", "transformers"])
 
 
 @pytest.fixture
 def folder(checkpoint, tmp_path):
     return shutil.copytree(checkpoint("llama"), tmp_path / "model")
-
-
-def edit(folder, name="config.json", without=(), **fields):
-    old = json.loads((folder / name).read_text())
-    (folder / name).write_text(json.dumps({k: old[k] for k in old if k not in without} | fields))
-
-
-def edit_weights(folder, change):
-    weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
-    change(weights)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-
-
-def assert_logits(model, reference):
-    expected = reference(torch.tensor([IDS])).logits[:, -1].detach()
-    torch.testing.assert_close(prefill(model, IDS).logits, expected, atol=3e-4, rtol=0)
 
 
 def test_shards(tmp_path):

@@ -47,7 +47,11 @@ class Job:
         self.sampling = _sampling(options)
         self.model, self.tokenizer = _load(options)
         self.ready = on_protocol(self.model)
-        self.prompt_tokens = sum(len(self._ids(prompt)) for _, prompt in self._remaining())
+        self.prompt_tokens = self.longest_prompt = 0
+        for _, prompt in self._remaining():
+            length = len(self._ids(prompt))
+            self.prompt_tokens += length
+            self.longest_prompt = max(self.longest_prompt, length)
         unused = (n for p in prompts for n in p.other_fields if n != "tools" or not p.tools)
         if field := next(unused, None):
             fate = "are copied to the output" if options.output else "need --output to be kept"
@@ -92,7 +96,8 @@ class Job:
     def _events(self) -> Generator[tuple[int, PromptRecord, Event], None, None]:
         """Every event, with its prompt and that prompt's place among all of them."""
         options = self.options
-        continuous = options.prompts_file and not self.ready.no_cache_reason
+        longest = self.longest_prompt + options.max_new_tokens - 1  # the last token is never read
+        continuous = options.prompts_file and not self.ready.why_no_cache(longest)
         size = options.batch_size * (BATCHES_AT_A_TIME if continuous else 1)
         remaining = self._remaining()
         while group := list(islice(remaining, size)):

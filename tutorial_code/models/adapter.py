@@ -7,7 +7,9 @@ if it had no cache, and we depend on none of transformers' cache classes, which 
 
 import inspect
 import math
+import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,11 +29,12 @@ from .configs import (
 from .packable import Packable
 from .protocol import Cache, UnsupportedError
 from .rope import KINDS
+from .wrappers import decoder_layers
 
 # Each is tested against transformers. Others may run without error and still be wrong.
 MODEL_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
-    *("phi3", "gpt2", "gpt_neox", "opt"),
+    *("gemma3", "ministral", "phi3", "gpt2", "gpt_neox", "opt"),
 )
 
 
@@ -52,6 +55,12 @@ class Adapter(Packable):
             getattr(hf_model, "generation_config", None), hf_model.config, config
         )
         self.no_cache_reason = _why_no_cache(hf_model)
+        ropes = {rope["rope_type"]: rope for rope in rope_settings(config)}
+        # Past its trained length, longrope changes to other frequencies, for the old keys too.
+        self.cached_length = sys.maxsize
+        if "longrope" in ropes:
+            self.cached_length = ropes["longrope"]["original_max_position_embeddings"]
+        self._rope_remembers = "dynamic" in ropes
         if attention is not None:
             if self.no_cache_reason:
                 raise ValueError(f"attention= cannot be used: {self.no_cache_reason}")
@@ -70,10 +79,17 @@ class Adapter(Packable):
     def forward(
         self, ids: Tensor, positions: Tensor, cache: Cache | None = None, keep: int = 1
     ) -> Tensor:
-        if self.no_cache_reason:
+        if self.no_cache_reason or int(positions.max()) >= self.cached_length:
             if cache is not None:
-                raise ValueError(f"cache must be None: {self.no_cache_reason}")
-            return self._row_by_row(ids, positions, keep)
+                reason = self.no_cache_reason or f"the text has over {self.cached_length} tokens"
+                raise ValueError(f"cache must be None: {reason}")
+            run = self._as_it_is if self.no_cache_reason else self._with_our_attention
+            return self._row_by_row(run, ids, positions, keep)
+        return self._with_our_attention(ids, positions, keep, cache)
+
+    def _with_our_attention(
+        self, ids: Tensor, positions: Tensor, keep: int, cache: Cache | None = None
+    ) -> Tensor:
         # The attention setting is shared by all who hold this model, so threads take turns.
         with _LOCK:
             setting = self.config._attn_implementation
@@ -90,35 +106,43 @@ class Adapter(Packable):
             finally:
                 self.config._attn_implementation = setting
                 _CALLS.pop()
-        if call.layers != self.config.num_hidden_layers:
+        layers = min(len(decoder_layers(self.hf_model)), self.config.num_hidden_layers)
+        if call.layers < layers:
             raise RuntimeError(
-                f"only {call.layers} of {self.config.num_hidden_layers} layers used our attention "
-                "function: has this model's attention been patched?"
+                f"only {call.layers} of {layers} layers used our attention function: has this "
+                "model's attention been patched?"
             )
         return logits[:, -keep:]
 
-    def _row_by_row(self, ids: Tensor, positions: Tensor, keep: int) -> Tensor:
+    def _as_it_is(self, ids: Tensor, positions: Tensor, keep: int) -> Tensor:
         """With no pads, no cache and no positions given, a model has nothing to misread."""
         options: dict[str, Any] = {"use_cache": False, "logits_to_keep": keep, "return_dict": True}
+        options["attention_mask"] = torch.ones_like(ids)
         accepted = inspect.signature(self.hf_model.forward).parameters
         options = {name: value for name, value in options.items() if name in accepted}
+        if not self._rope_remembers:
+            return self.hf_model(input_ids=ids, **options).logits
+        with _LOCK:  # dynamic RoPE keeps a longer row's frequencies until it has seen a short one
+            self.hf_model(input_ids=ids[:, :1])
+            return self.hf_model(input_ids=ids, **options).logits
+
+    def _row_by_row(
+        self, run: Callable[..., Tensor], ids: Tensor, positions: Tensor, keep: int
+    ) -> Tensor:
         result = torch.zeros(len(ids), keep, self.vocab_size, device=ids.device)
         for row, real in enumerate(positions >= 0):
             if count := int(real[-keep:].sum()):
-                tokens = ids[row, real][None]
-                if "attention_mask" in accepted:
-                    options["attention_mask"] = torch.ones_like(tokens)
-                logits = self.hf_model(input_ids=tokens, **options).logits
+                logits = run(ids[row, real][None], positions[row, real][None], keep)
                 result[row, real[-keep:]] = logits[0, -count:, : self.vocab_size].to(result)
         return result
 
 
 def _why_no_cache(hf_model: Any) -> str | None:
-    config, kind = hf_model.config, type(hf_model)
+    config, kind = hf_model.config.get_text_config(), type(hf_model)
     try:
+        require_fields(hf_model.config, model_type=MODEL_TYPES)
         require_fields(
             config,
-            model_type=MODEL_TYPES,
             is_causal=(True,),
             use_bidirectional_attention=(False,),
             add_cross_attention=(False,),
@@ -128,7 +152,7 @@ def _why_no_cache(hf_model: Any) -> str | None:
             scale_attn_by_inverse_layer_idx=(False,),
         )
         for rope in rope_settings(config):
-            if rope["rope_type"] not in KINDS:  # the rest turn old keys anew as the text grows
+            if rope["rope_type"] not in (*KINDS, "longrope"):  # the rest turn old keys anew
                 raise UnsupportedError(f"rope_type={rope['rope_type']!r}")
         if not kind.__module__.startswith("transformers.models."):
             raise UnsupportedError("code from outside transformers")

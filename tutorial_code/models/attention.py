@@ -38,10 +38,12 @@ def reference_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: fl
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """The same result from torch's kernel, which never repeats a key or stores all the scores."""
+    """The same result from torch's kernel, which never stores all the scores."""
     B, H, T, D = q.shape
     if T == 1 and mask.shape[1] == 1:
         # The heads of a group read the same keys, so pass them as queries of a single head.
         q = q.reshape(B, k.shape[1], -1, D)
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).reshape(B, H, 1, -1)
+    if q.device.type != "cpu":  # CUDA's fused kernels take a mask or groups of heads, but not both
+        k, v = k.repeat_interleave(H // k.shape[1], 1), v.repeat_interleave(H // v.shape[1], 1)
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] != H)

@@ -1,87 +1,130 @@
-"""A checkpoint's files: finding them, and reading one tensor at a time."""
+"""A checkpoint's files, in a folder or on the Hub, and its weights, read one tensor at a time."""
 
 import json
 import os
-from contextlib import suppress
+import re
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from .configs import check_fields
+
 # Older checkpoints store these beside the weights, though they are only masks and tables.
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+# What a tensor's name gains if the model is saved inside DataParallel or torch.compile.
+WRAPPER_NAMES = r"^(?:_orig_mod\.|module\.)+|_orig_mod\."
 
 
-def find_folder(name_or_folder: str | os.PathLike[str], *, with_code: bool = False) -> Path:
-    """The folder itself, or a Hub model's folder in the local cache, downloaded if need be."""
-    name = os.fspath(name_or_folder)
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        if not isinstance(name_or_folder, str) or folder.is_absolute() or name[:1] in ".~":
+class Checkpoint:
+    """Gives its files by name, and fetches each from the Hub when it is first asked for."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+        name = os.fspath(name_or_folder)
+        folder = Path(name).expanduser()
+        self._folder = folder if folder.is_dir() else None
+        is_path = not isinstance(name_or_folder, str) or folder.is_absolute() or name[:1] in ".~"
+        if is_path and self._folder is None:
             raise FileNotFoundError(f"there is no model folder at {name!r}")
-        small = ["*.json", "*.txt", "*.jinja", "*.model", *(["*.py", "*.tiktoken"] * with_code)]
-        folder = (not with_code and _cached(name)) or _download(
-            name, [*small, "model*.safetensors"]
-        )
-        if not any(folder.glob("model*.safetensors")):
-            folder = _download(name, [*small, "pytorch_model*.bin"])
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{name!r} is not a checkpoint: it has no config.json")
-    return folder
+        # These two are for transformers' `from_pretrained`, which finds the files that it needs.
+        self.name = os.fspath(self._folder or name)
+        self.offline = self._folder is None and _is_offline(name)
+        if self.file("config.json") is None:
+            raise FileNotFoundError(f"{name!r} is not a checkpoint: it has no config.json")
+
+    def file(self, filename: str) -> Path | None:
+        """None if the checkpoint has no such file, or if we are offline and it is not cached."""
+        from huggingface_hub import errors, hf_hub_download
+
+        if self._folder is not None:
+            return path if (path := self._folder / filename).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename, local_files_only=self.offline))
+        except errors.LocalEntryNotFoundError as error:
+            if not self.offline and _status(error.__cause__) != 404:  # a mirror's "no such file"
+                raise ConnectionError(f"could not fetch {filename} of {self.name!r}") from error
+        except errors.EntryNotFoundError:
+            pass
+        return None
+
+    def may_have_more(self, filename: str) -> bool:
+        """Whether the Hub may have this file, though we cannot ask and the cache does not say."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return self.offline and try_to_load_from_cache(self.name, filename) is None
+
+    def fields(self, filename: str) -> dict[str, Any] | None:
+        """A JSON file's fields. transformers would skip a damaged one, or fail and not name it."""
+        if (path := self.file(filename)) is None:
+            return None
+        try:
+            fields = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is truncated or damaged: {error}") from error
+        if not isinstance(fields, dict):
+            raise ValueError(f"{path} must hold a JSON object, not {fields!r:.40}")
+        check_fields(str(path), fields)
+        return fields
+
+    def safetensors(self, config: Any) -> list[Path]:
+        """The files of weights that transformers would read, unless they are in another format."""
+        named = getattr(config, "transformers_weights", None)
+        usual = filter(self.file, ("model.safetensors", "model.safetensors.index.json"))
+        if (source := named or next(usual, None)) is None:
+            return []
+        names = [source]
+        if source.endswith(".json") and self.file(source):
+            places = (self.fields(source) or {}).get("weight_map")
+            if not isinstance(places, dict) or set(map(type, places.values())) != {str}:
+                raise ValueError(f'{self.file(source)}: "weight_map" must give each tensor a file')
+            names = sorted(set(places.values()))
+        paths = [self.file(name) for name in names]
+        if None in paths:
+            where = "is not in the local cache" if self.offline else "is missing"
+            raise FileNotFoundError(f"{names[paths.index(None)]} of {self.name!r} {where}")
+        return list(filter(None, paths))
 
 
-def _cached(name: str) -> Path | None:
-    """The local copy, if it is whole: then loading needs no network and gives the same weights."""
-    from huggingface_hub import try_to_load_from_cache
+def _is_offline(name: str) -> bool:
+    """Ask the Hub once. With no network, each of transformers' requests would retry for long."""
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors
 
-    with suppress(OSError, ValueError):
-        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-            folder = Path(config).parent
-            if Weights(folder) and all((folder / file).exists() for file in _TOKENIZER):
-                return folder
-    return None
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
+    cached = False
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except errors.GatedRepoError as error:
-        raise PermissionError(
-            f"{name!r} is gated: accept its terms on the Hub and log in"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise FileNotFoundError(f"{name!r} is neither a folder nor a model on the Hub") from error
-    except errors.LocalEntryNotFoundError as error:
-        refusal = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        why = f"answered with error {refusal}" if refusal else "cannot be reached"
+        cached = isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
+        patience = 5 if cached else constants.HF_HUB_ETAG_TIMEOUT
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=patience)
+    except errors.EntryNotFoundError:
+        pass
+    except Exception as error:  # each release of the Hub's client has network errors of its own
+        if cached:
+            return True
+        if isinstance(error, errors.GatedRepoError):
+            message = f"{name!r} is gated: accept its terms on the Hub and log in"
+            raise PermissionError(message) from error
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            message = f"{name!r} is neither a folder nor a model on the Hub"
+            raise FileNotFoundError(message) from error
+        why = f"answered with error {_status(error)}" if _status(error) else "cannot be reached"
         raise ConnectionError(
             f"{name!r} is not a folder and is not in the local cache, and the Hub {why}"
         ) from error
+    return False
 
 
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 class Weights:
-    """The safetensors in a folder, one file or shards, by name without the model's own prefix."""
+    """The tensors in some safetensors files, by name without the model's own prefix."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, paths: list[Path]) -> None:
         from safetensors import SafetensorError, safe_open
 
-        paths = [folder / "model.safetensors"]
-        if not paths[0].exists():
-            paths, index = [], folder / "model.safetensors.index.json"
-            if index.exists():
-                shards = set(read_json(index)["weight_map"].values())
-                paths = [folder / shard for shard in sorted(shards)]
         self._places: dict[str, tuple[Path, str]] = {}
+        self.saved_in_wrapper = False
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
@@ -89,8 +132,10 @@ class Weights:
             except SafetensorError as error:
                 raise ValueError(f"{path} is truncated or damaged: {error}") from error
             for key in keys:
-                if not key.endswith(_NOT_WEIGHTS):
-                    name = key.removeprefix("model.").removeprefix("transformer.")
+                name = re.sub(WRAPPER_NAMES, "", key)
+                self.saved_in_wrapper |= name != key
+                if not name.endswith(_NOT_WEIGHTS):
+                    name = name.removeprefix("model.").removeprefix("transformer.")
                     self._places[name] = path, key
         self.unread = set(self._places)
 

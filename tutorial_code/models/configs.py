@@ -1,14 +1,30 @@
 """What we read from a transformers config. All differences between its versions live here."""
 
+import re
 import sys
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sized
+from numbers import Integral
 from typing import Any
 
+from ..checks import warn
 from .protocol import UnsupportedError
 
 # The keyword under which `generate` passes its own cache: 5.x's name, then 4.57's.
 CACHE_KEYWORDS = ("cache", "past_key_values")
+# A table or a module is built for each of these, so an absurd number would hang or crash `load`.
+_LIMITS = {r"(n|num)_\w*layers?": 4096, r"head_dim|(n|num)_\w*(heads?|experts|labels)": 65536}
+# What a generation config may ask for, other than sampling, that would change the tokens.
+_RULES = (
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
+    *("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),
+    *("min_length", "min_new_tokens", "exponential_decay_length_penalty", "stop_strings"),
+    *("num_beams", "guidance_scale", "penalty_alpha", "dola_layers", "token_healing"),
+    *("watermarking_config", "max_time"),
+)
+# The number that turns a rule off, where that is not 0. An id may be 0.
+_OFF = {"num_beams": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
+_OFF |= {"forced_bos_token_id": -1, "forced_eos_token_id": -1}
 
 
 def require_transformers(feature: str) -> None:
@@ -22,11 +38,41 @@ def require_transformers(feature: str) -> None:
         )
 
 
-def read_config(folder: Path, trust_remote_code: bool) -> Any:
+def check_fields(file: str, fields: Mapping[str, Any]) -> None:
+    """Refuse by name what transformers would misread, or hang on, in a checkpoint's JSON file."""
+    for name, value in fields.items():
+        if name.endswith("_config") and isinstance(value, dict):
+            check_fields(f"{file}, {name}", value)
+        if name in ("bos_token_id", "eos_token_id"):
+            as_id_list(value, f"{file}: {name}")
+        for pattern, limit in _LIMITS.items():
+            if re.fullmatch(pattern, name) and isinstance(value, int) and value > limit:
+                raise ValueError(f"{file}: {name}={value} is above the limit of {limit}")
+
+
+def warn_of_ignored_rules(fields: Mapping[str, Any]) -> None:
+    """Name the rules of a generation config that transformers' `generate` follows and we do not."""
+
+    def is_on(name: str, value: Any) -> bool:
+        return (
+            len(value) > 0 if isinstance(value, Sized) else value not in (None, _OFF.get(name, 0))
+        )
+
+    if rules := [name for name in _RULES if is_on(name, fields.get(name))]:
+        warn(
+            f"the model's generation config sets {', '.join(rules)}, which only hf_loop applies: "
+            "give generate its own arguments or logits_processors for that"
+        )
+
+
+def read_config(name: str, trust_remote_code: bool, offline: bool = False) -> Any:
     """The config. 4.57 ignores 5.x's `rope_parameters` without a word, so we respell them."""
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    whole = transformers.AutoConfig.from_pretrained(
+        name, trust_remote_code=trust_remote_code, local_files_only=offline
+    )
+    config = whole.get_text_config()
     if transformers.__version__.startswith("4.") and getattr(config, "rope_parameters", None):
         given = config.rope_parameters
         if "full_attention" in given:  # Gemma 3 has a set for each type of layer
@@ -36,7 +82,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
         if "partial_rotary_factor" in rope:
             config.partial_rotary_factor = config.rotary_pct = rope.pop("partial_rotary_factor")
         config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
-    return config
+    return whole
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
@@ -48,6 +94,8 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
         settings = {name: value for name, value in entries.items() if value is not None}
         settings.setdefault("rope_type", settings.pop("type", "default"))
         trained = getattr(config, "max_position_embeddings", None)
+        if settings["rope_type"] == "longrope":  # Phi-3 keeps this beside the settings
+            trained = getattr(config, "original_max_position_embeddings", trained)
         settings.setdefault("original_max_position_embeddings", trained)
         for name in ("rope_theta", "partial_rotary_factor"):
             if getattr(config, name, None) is not None:
@@ -63,8 +111,10 @@ def context_length(config: Any) -> int:
     length = next(
         (n for name in names if (n := getattr(config, name, None)) and n > 0), sys.maxsize
     )
+    # These kinds of RoPE often leave the field as trained. Gemma 3's has been stretched already.
+    kinds = () if config.model_type == "gemma3_text" else ("yarn", "dynamic", "linear")
     for rope in rope_settings(config):
-        if rope["rope_type"] in ("yarn", "dynamic"):  # these often leave the field as trained
+        if rope["rope_type"] in kinds:
             length = max(length, int(rope["factor"] * rope["original_max_position_embeddings"]))
     return length
 
@@ -80,15 +130,18 @@ def special_ids(*configs: Any) -> tuple[int | None, tuple[int, ...]]:
     """The first BOS id and all EOS ids. A model's config and its generation config often differ."""
 
     def found(name: str) -> list[int]:
-        return [i for config in configs for i in as_id_list(getattr(config, name, None))]
+        return [i for config in configs for i in as_id_list(getattr(config, name, None), name)]
 
     return next(iter(found("bos_token_id")), None), tuple(dict.fromkeys(found("eos_token_id")))
 
 
-def as_id_list(ids: Any) -> list[int]:
+def as_id_list(ids: Any, name: str = "stop_ids") -> list[int]:
     """transformers spells a set of ids as None, a number, a list or a tensor."""
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    return [] if ids is None else list(ids) if isinstance(ids, Iterable) else [ids]
+    found = [] if ids is None else list(ids) if isinstance(ids, Iterable) else [ids]
+    if not all(isinstance(i, Integral) for i in found):
+        raise ValueError(f"{name} must be a token id or a list of them, got {ids!r:.60}")
+    return found
 
 
 def require_fields(config: Any, **allowed: tuple[Any, ...]) -> None:

@@ -90,9 +90,13 @@ def _table_lines(blocks: int, inputs: int, rows: int) -> tuple[Tensor, Tensor]:
     return lines, torch.arange(0, len(lines) + 1, inputs, dtype=torch.int32)
 
 
-@cache
 def works(kernel: Kernel, dtype: torch.dtype) -> bool:
     """Whether this build of torch has the kernel, and it gives right answers on this CPU."""
+    return _try_kernel(kernel, dtype, torch.backends.quantized.engine)
+
+
+@cache  # by engine too, which is a setting that anyone may change
+def _try_kernel(kernel: Kernel, dtype: torch.dtype, engine: str) -> bool:
     generator = torch.Generator().manual_seed(0)
     weight, bias, x = (
         torch.randn(shape, generator=generator).bfloat16().to(dtype)

@@ -3,18 +3,25 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_attention
+from ..chats import turn_end_ids
+from ..checks import check_attention, warn
 from .adapter import Adapter
 from .attention import Attention, fused_attention
-from .checkpoint import Weights, find_folder, read_json
-from .configs import read_config, require_fields, require_transformers, special_ids
+from .checkpoint import WRAPPER_NAMES, Checkpoint, Weights
+from .configs import (
+    read_config,
+    require_fields,
+    require_transformers,
+    special_ids,
+    warn_of_ignored_rules,
+)
 from .gpt2 import GPT2
 from .linear import FORMATS
 from .llama import Llama
@@ -29,7 +36,11 @@ _OURS: dict[str, type[Llama] | type[GPT2]] = {
     "gpt2": GPT2,
 }
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
+# If transformers finds no tokenizer, one of these shows that there was meant to be one.
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "vocab.json"),
+    *("vocab.txt", "tokenizer.model", "spiece.model"),
+)
 
 MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 
@@ -71,9 +82,16 @@ def load(
     device = _usable_device(device)
     require_transformers("load")
 
-    folder = find_folder(name_or_folder, with_code=trust_remote_code)
-    weights = Weights(folder)  # finds a truncated file, whichever backend will read it
-    config = read_config(folder, trust_remote_code)
+    checkpoint = Checkpoint(name_or_folder)
+    fields = checkpoint.fields("config.json")  # refuses what would hang transformers
+    config = read_config(checkpoint.name, trust_remote_code, checkpoint.offline)
+    generation = checkpoint.fields("generation_config.json")
+    if checkpoint.may_have_more("generation_config.json"):
+        warn(f"generation_config.json of {checkpoint.name!r} is not cached, so EOS ids may be lost")
+    warn_of_ignored_rules(generation or fields or {})
+    tokenizer = _load_tokenizer(checkpoint, trust_remote_code)
+    weights = Weights(checkpoint.safetensors(config))  # finds a truncated file, for either backend
+    has_adapter = checkpoint.file("adapter_config.json") is not None
     make_linear = partial(fast_linear, pack=pack, quantize=quantize)
 
     model: Any = None
@@ -81,25 +99,30 @@ def load(
         try:
             if trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
                 raise UnsupportedError("the checkpoint's own code (auto_map)")
+            if has_adapter:
+                raise UnsupportedError("an adapter beside the weights (adapter_config.json)")
             model = _load_ours(config, weights, dtype, device, make_linear)
         except UnsupportedError as error:
             if backend == "scratch":
                 raise ValueError(f"backend='scratch' does not support {error}") from None
         else:
             model.attention = attention or fused_attention
-            model.bos_id, model.eos_ids = special_ids(_generation_config(folder), config)
+            model.bos_id, model.eos_ids = special_ids(SimpleNamespace(**generation or {}), config)
     if model is None:
-        model = Adapter(
-            _load_theirs(folder, config, dtype, trust_remote_code).to(device), attention
-        )
-        if model.no_cache_reason is None:
+        if has_adapter and not find_spec("peft"):  # transformers would leave the adapter out
+            raise ImportError(f"{checkpoint.name!r} has an adapter_config.json: pip install peft")
+        hf_model = _load_theirs(checkpoint, config, weights, dtype, trust_remote_code)
+        model = Adapter(hf_model.to(device), attention)
+        keeps_layers = "the checkpoint has an adapter" if has_adapter else model.no_cache_reason
+        if not keeps_layers:
             _replace_linears(model.hf_model, make_linear)
         elif quantize:
-            raise ValueError(f"quantize={quantize!r} cannot be used: {model.no_cache_reason}")
+            raise ValueError(f"quantize={quantize!r} cannot be used: {keeps_layers}")
     finish_packing(model, dtype)
 
-    if (tokenizer := _load_tokenizer(folder, trust_remote_code)) is not None:
+    if tokenizer is not None:
         tokenizer.name_or_path = os.fspath(name_or_folder)
+        model.eos_ids = tuple(dict.fromkeys([*model.eos_ids, *turn_end_ids(tokenizer)]))
     return model.eval(), tokenizer
 
 
@@ -149,14 +172,22 @@ def _load_ours(
     return model
 
 
-def _load_theirs(folder: Path, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def _load_theirs(
+    checkpoint: Checkpoint,
+    config: Any,
+    weights: Weights,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+) -> Any:
     from transformers import AutoModelForCausalLM
 
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
+        checkpoint.name,
+        local_files_only=checkpoint.offline,
         config=config,
         dtype=dtype,
         trust_remote_code=trust_remote_code,
+        key_mapping={WRAPPER_NAMES: ""} if weights.saved_in_wrapper else None,
         output_loading_info=True,
     )
     hf_model, report = loaded
@@ -176,23 +207,29 @@ def _replace_linears(hf_model: nn.Module, make_linear: MakeLinear) -> None:
     replace_layers(hf_model, (nn.Linear, Conv1D), faster)
 
 
-def _generation_config(folder: Path) -> Any:
-    """Read as plain fields: we want its ids, not transformers' remarks on its sampling defaults."""
-    path = folder / "generation_config.json"
-    return SimpleNamespace(**read_json(path)) if path.exists() else None
-
-
-def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+def _load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-        return None
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception:
-        for path in sorted(folder.glob("tokenizer*.json")):
-            read_json(path)  # names a damaged file, which transformers' error does not
-        raise
+        tokenizer = AutoTokenizer.from_pretrained(
+            checkpoint.name,
+            local_files_only=checkpoint.offline,
+            trust_remote_code=trust_remote_code,
+        )
+        # With no vocabulary to read, transformers 5 makes a tokenizer of the special tokens alone.
+        if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 1:
+            raise ValueError("it has no vocabulary; is tokenizer.json missing?")
+        return tokenizer
+    except Exception as error:
+        if not (found := list(filter(checkpoint.file, _TOKENIZER_FILES))):
+            return None
+        for name in ("tokenizer_config.json", "tokenizer.json"):
+            checkpoint.fields(name)  # names a damaged file, which transformers' error does not
+        if isinstance(error, ImportError | OSError) and found != ["tokenizer_config.json"]:
+            raise
+        raise ValueError(
+            f"the tokenizer of {checkpoint.name!r} ({', '.join(found)}) cannot be used: {error}"
+        ) from error
 
 
 def _usable_device(device: str | torch.device) -> torch.device:

@@ -4,6 +4,7 @@ To follow a call of `generate`, read `forward` and `call`. The rest can wait.
 """
 
 import itertools
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -15,12 +16,15 @@ from torch import Tensor, nn
 from ..steps import Step
 from .adapter import Adapter
 from .fingerprint import Fingerprint, take_fingerprint
+from .modes import evaluating
+from .packable import Packable
 from .protocol import Cache
-from .wrappers import without_lora_wrapper
+from .wrappers import unwrap
 
 
 def on_protocol(model: Any) -> "ReadyModel":
     """Take a model that fits `protocol.py` as it is. Wrap one of transformers' so that it does."""
+    model = unwrap(model)
     needed = ("vocab_size", "context_length", "bos_id", "eos_ids")
     missing = [name for name in needed if not hasattr(model, name)]
     if not missing and callable(model):
@@ -32,14 +36,15 @@ def on_protocol(model: Any) -> "ReadyModel":
         )
     if model.config.is_encoder_decoder:
         raise TypeError(f"model must be a causal LM, but {model.config.model_type} has an encoder")
-    return ReadyModel(Adapter(without_lora_wrapper(model)))
+    return ReadyModel(Adapter(model), is_plain_transformers=True)
 
 
 class ReadyModel:
     """A model that fits `protocol.py`, with a value for each thing that is optional there."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, is_plain_transformers: bool = False) -> None:
         self._model = model
+        self.is_plain_transformers = is_plain_transformers  # so `load` has never seen it
         self._module = model if isinstance(model, nn.Module) else nn.Module()
         self._parts = list(self._module.modules())
         self._packed_weights: int = getattr(model, "packed_weights", 0)  # see packable.py
@@ -51,8 +56,13 @@ class ReadyModel:
         self.bos_id: int | None = model.bos_id
         self.eos_ids: list[int] = [] if model.eos_ids is None else list(model.eos_ids)
         self.device = next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
+        self._in_float16 = any(
+            tensor.dtype == torch.float16 for tensor in itertools.islice(self._tensors(), 1)
+        )
+        self.is_ours = isinstance(model, Packable)  # so it is known to leave pads out
         self.runs_unpadded = hasattr(model, "forward_unpadded")
         self.no_cache_reason: str | None = getattr(model, "no_cache_reason", None)
+        self._cached_length: int = getattr(model, "cached_length", sys.maxsize)
         self.cache_bytes_per_token: int = (
             0 if self.no_cache_reason else getattr(model, "cache_bytes_per_token", 0)
         )
@@ -61,6 +71,15 @@ class ReadyModel:
         # through far more in the time of a call. Its factor is an estimate, and was not measured.
         self._device_factor = 1 if self.device.type == "cpu" else 32
         self.call_cost_in_tokens = 16 * self._device_factor
+        # Larger batches and passes than these gain no speed, and only take memory.
+        self.most_rows = min(max(2**24 // self.vocab_size, 64), 1024) * self._device_factor
+        self.most_tokens = 8192 * self._device_factor
+
+    def why_no_cache(self, tokens: int) -> str | None:
+        """Why the model cannot use our cache to read a text of this many tokens, if it cannot."""
+        if self.no_cache_reason is None and tokens > self._cached_length:
+            return f"longrope turns a text's old keys anew past {self._cached_length} tokens"
+        return self.no_cache_reason
 
     @cached_property
     def call_cost_in_keys(self) -> int:
@@ -101,10 +120,7 @@ class ReadyModel:
         """In short, `torch.no_grad()` and no dropout. The model is afterwards as it was."""
         # Around each call, not around the loop: a stream's reader runs in between, and may train.
         with ExitStack() as modes:
-            for part in self._parts:
-                if part.training:
-                    modes.callback(setattr, part, "training", True)
-                    part.training = False
+            modes.enter_context(evaluating(self._parts))
             modes.enter_context(torch.no_grad())
             # `inference_mode` is a faster `no_grad`, but a tensor that a model makes under it can
             # never be used in training. A packed model cannot be trained anyway. Its kernels take
@@ -118,6 +134,12 @@ class ReadyModel:
         expected = (rows, keep, self.vocab_size)
         if (got := logits.shape if isinstance(logits, Tensor) else type(logits)) != expected:
             raise ValueError(f"the model must return logits [B, keep, V] = {expected}, got {got}")
+        in_float16 = self._in_float16 or logits.dtype == torch.float16
+        if in_float16 and not (logits[:, -1].amax(-1) < torch.inf).all():
+            raise ValueError(
+                "the model's logits contain NaN or infinity. Its numbers may overflow float16, "
+                'which ends at 65,504: use dtype="bfloat16" or "float32"'
+            )
         return logits
 
     def _tensors(self) -> Iterator[Tensor]:

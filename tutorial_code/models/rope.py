@@ -43,7 +43,7 @@ class Rope:
         elif kind == "yarn":
             first, last = (
                 head_dim * math.log(trained / (turns * 2 * math.pi), theta) / 2
-                for turns in (settings.get("beta_fast", 32), settings.get("beta_slow", 1))
+                for turns in (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)
             )
             if settings.get("truncate", True):
                 first, last = math.floor(first), math.ceil(last)

@@ -1,39 +1,84 @@
-"""For models that were fine-tuned with the PEFT library. Skip this file unless you use one.
+"""For a model inside a wrapper: PEFT's, `torch.compile`'s or `DataParallel`. Skip this at first.
 
-PEFT puts a transformers model inside a class of its own, which we would have to run uncached. Its
-usual method, LoRA, only adds small matrices to the inner model's layers, so we can run that model.
+We would have to run a wrapped transformers model uncached. But most wrappers leave the results to
+the model inside, which we can run instead. LoRA, for one, only adds matrices to its layers.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 
-def without_lora_wrapper(model: Any) -> Any:
-    """The model inside PEFT's wrapper, where that is sure to give the same results.
+def unwrap(model: Any) -> Any:
+    """The innermost model that is sure to give the same results."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        if _is_patched(model):
+            kind = type(model).__name__
+            raise TypeError(
+                f"a {kind} with hooks cannot be run: pass the model inside, its .module"
+            )
+        return unwrap(model.module)
+    # Our attention function and cache would be compiled too, and again for every length. A model
+    # on the protocol calls the cache itself, so whoever compiled that meant to.
+    if type(model).__name__ == "OptimizedModule" and not hasattr(model, "eos_ids"):
+        hooked = model._forward_hooks or model._forward_pre_hooks
+        return model if hooked else unwrap(model._orig_mod)
+    return _without_lora_wrapper(model)
 
-    Prompt tuning, and LoRA that is switched on by certain tokens, do their work in the wrapper
-    itself. Such a model keeps its wrapper, and runs uncached.
-    """
+
+def peft_arguments(model: nn.Module) -> set[str]:
+    """What PEFT's `generate` hands to the layers by way of hooks. Each has one value a row."""
+    hooks = [hook for part in model.modules() for hook in part._forward_pre_hooks.values()]
+    return {
+        name
+        for hook in hooks
+        if isinstance(hook, partial) and str(hook.func.__module__).startswith("peft.")
+        for name, value in hook.keywords.items()
+        if value is not None
+    }
+
+
+def input_changer(model: nn.Module) -> str | None:
+    """Inside `generate`, the name of a wrapper or patch that would change the model's input."""
+    prepare = vars(model).get("prepare_inputs_for_generation")
+    owner = getattr(prepare, "__self__", None)
+    if prepare is None or owner is model:
+        return None
+    if not type(owner).__module__.startswith("peft."):
+        return "a patched prepare_inputs_for_generation"
+    method = owner.active_peft_config  # type: ignore[union-attr]
+    return f"PEFT's {method.peft_type.value}" if method.is_prompt_learning else None
+
+
+def _without_lora_wrapper(model: Any) -> Any:
+    """Prompt tuning, and LoRA that certain tokens switch on, work in the wrapper, and keep it."""
     if not type(model).__module__.startswith("peft.") or not hasattr(model, "get_base_model"):
         return model
-    inner = model.get_base_model()
+    inner = unwrap(model.get_base_model())
     plain_lora = all(
         config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
         for config in model.peft_config.values()
     )
-    patched = any(
-        wrapper._forward_hooks or wrapper._forward_pre_hooks or "forward" in vars(wrapper)
-        for wrapper in (model, model.base_model)
-    )
+    patched = _is_patched(model) or _is_patched(model.base_model)
     same_ids = model.generation_config is inner.generation_config
     return inner if plain_lora and same_ids and not patched and _has_stock_layers(inner) else model
 
 
-def _has_stock_layers(model: nn.Module) -> bool:
-    """False if layers were removed, copied or patched, so that some would not use our attention."""
-    found = [part for part in model.modules() if type(part).__name__.endswith("Attention")]
-    return len(found) == getattr(model.config, "num_hidden_layers", None) and all(
-        getattr(part, "config", None) is model.config and "forward" not in vars(part)
-        for part in found
+def _is_patched(wrapper: nn.Module) -> bool:
+    return bool(wrapper._forward_hooks or wrapper._forward_pre_hooks or "forward" in vars(wrapper))
+
+
+def _has_stock_layers(model: Any) -> bool:
+    """False if layers were copied or patched, so that some would not use our attention."""
+    layers, config = decoder_layers(model), model.config.get_text_config()
+    found = [part for part in layers.modules() if type(part).__name__.endswith("Attention")]
+    return len(found) == len(layers) and all(
+        getattr(part, "config", None) is config and "forward" not in vars(part) for part in found
     )
+
+
+def decoder_layers(hf_model: Any) -> nn.ModuleList:
+    """The layers as they are now. The config still counts any that were removed."""
+    decoder = hf_model.get_decoder()
+    return getattr(decoder, "layers", getattr(decoder, "h", nn.ModuleList()))

@@ -1,0 +1,27 @@
+"""Edits to a saved checkpoint, and a check of what it then loads as."""
+
+import json
+
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+from tutorial_code import prefill
+
+IDS = tiny.random_ids(30)
+
+
+def edit(folder, name="config.json", without=(), **fields):
+    old = json.loads((folder / name).read_text())
+    (folder / name).write_text(json.dumps({k: old[k] for k in old if k not in without} | fields))
+
+
+def edit_weights(folder, change):
+    weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def assert_logits(model, reference):
+    expected = reference(torch.tensor([IDS])).logits[:, -1].detach()
+    torch.testing.assert_close(prefill(model, IDS).logits, expected, atol=3e-4, rtol=0)

@@ -1,0 +1,129 @@
+"""Loading by name finds what transformers would, on a stand-in for the Hub."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hub
+import pytest
+import tiny
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+# The Hub's client reads its address on import, so the loads run in a process of their own.
+SCRIPT = """
+import json, os, warnings
+import huggingface_hub, transformers
+from tutorial_code import chat_prompt, generate, load
+
+def outcome(name):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            model, tokenizer = load(name, device="cpu")
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {error}"}
+    found = {"eos": model.eos_ids, "warnings": [str(each.message) for each in caught]}
+    found["tokens"] = generate(model, [5, 6], max_new_tokens=4, ignore_eos=True)[0].token_ids
+    found["text"] = tokenizer and tokenizer.decode(tokenizer.encode("a b c"))
+    if tokenizer and tokenizer.chat_template:
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        chats = chat_prompt(tokenizer, "q"), chat_prompt(tokenizer, "q", tools=tools)
+        found["chats"] = [tokenizer.decode(ids) for ids in chats]
+    return found
+
+for name in ("me/chat", "me/half"):
+    for file in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(name, file)
+names = ["me/chat", "me/shards", "me/gated", "me/absent", "me/empty", DEEPSEEK]
+results = {name: outcome(name) for name in names}
+theirs = transformers.AutoTokenizer.from_pretrained(DEEPSEEK)
+results["theirs"] = theirs.decode(theirs.encode("a b c"))
+
+def unreachable(*args, **kwargs):
+    raise OSError("no network")
+
+huggingface_hub.get_hf_file_metadata = unreachable
+os.rename("hub", "gone")  # any request would now fail
+results["offline"] = {name: outcome(name) for name in ("me/chat", "me/half", "me/shards", "me/new")}
+print(json.dumps(results))
+"""
+DEEPSEEK = "deepseek-ai/deepseek-coder-1.3b-base"
+
+
+def save_chat_model(folder):
+    model, tokenizer = tiny.hf_model(), tiny.letter_tokenizer()
+    model.generation_config.eos_token_id = [tiny.EOS, 9]
+    model.save_pretrained(folder)
+    tokenizer.chat_template = {"default": "plain", "tool_use": "tools{{ tools | length * 'x' }}"}
+    tokenizer.save_pretrained(folder)
+    assert (folder / "additional_chat_templates/tool_use.jinja").exists()
+
+
+def save_with_renamed_shards(folder):
+    tiny.hf_model().save_pretrained(folder, max_shard_size="20KB")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"weights-0'))
+    for path in folder.glob("model-0*"):
+        path.rename(folder / path.name.replace("model", "weights"))
+
+
+def save_with_a_misnamed_tokenizer_class(folder):
+    tiny.hf_model().save_pretrained(folder)
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate("abcĠ")}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    fields = {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(fields))
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    root = home / "hub"
+    save_chat_model(root / "me/chat")
+    save_chat_model(root / "me/half")
+    save_with_renamed_shards(root / "me/shards")
+    save_with_a_misnamed_tokenizer_class(root / DEEPSEEK)
+    (root / "me/empty").mkdir()
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+    with hub.serve(root) as address:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {"HF_ENDPOINT": address, "HF_HOME": str(home / "cache"), "NO_PROXY": "127.0.0.1"}
+        env["PYTHONPATH"] = os.pathsep.join(paths)
+        command = [sys.executable, "-c", f"DEEPSEEK = {DEEPSEEK!r}\n{SCRIPT}"]
+        done = subprocess.run(command, env=env, cwd=home, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_what_a_half_filled_cache_lacks_is_fetched(results):
+    assert results["me/chat"]["eos"] == [tiny.EOS, 9]
+    assert results["me/chat"]["chats"] == ["plain", "toolsx"]
+
+
+def test_shards_of_any_name_and_no_tokenizer(results):
+    assert results["me/shards"]["tokens"] == results["me/chat"]["tokens"]
+    assert results["me/shards"]["text"] is None
+
+
+def test_a_tokenizer_that_transformers_knows_by_its_name(results):
+    assert results[DEEPSEEK]["text"] == results["theirs"] == "a b c"
+
+
+def test_with_no_network_the_cache_serves_and_a_gap_in_it_is_named(results):
+    offline = results["offline"]
+    for name in ("me/chat", "me/shards"):
+        assert offline[name] == results[name]
+    assert "generation_config.json of 'me/half' is not cached" in offline["me/half"]["warnings"][0]
+    assert "ConnectionError" in offline["me/new"]["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("gated", "is gated"), ("absent", "neither a folder nor"), ("empty", "no config.json")],
+)
+def test_a_repository_that_cannot_be_loaded(results, name, message):
+    assert message in results[f"me/{name}"]["error"]
