@@ -16,6 +16,8 @@ def serve(root):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if not root.exists():
+                return  # hangs up without an answer, like a network that has failed
             status, headers, body = answer(root, unquote(urlsplit(self.path).path).split("/")[1:])
             self.send_response(status)
             for name, value in {**headers, "Content-Length": len(body)}.items():

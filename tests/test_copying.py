@@ -191,7 +191,7 @@ def test_an_installed_copy_has_the_library_its_command_and_its_types(
     assert files(target / "tutorial_code") == files(PACKAGE)
     assert (target / "tutorial_code" / "py.typed").exists()
     (distribution,) = metadata.distributions(path=[str(target)])
-    library = {"torch", "transformers", "huggingface-hub", "safetensors", "tqdm"}
+    library = {"torch", "transformers", "huggingface-hub", "psutil", "safetensors", "tqdm"}
     assert required_by(distribution) == library
 
     paths = [str(target), os.environ.get("PYTHONPATH")]

@@ -41,10 +41,6 @@ results = {name: outcome(name) for name in names}
 theirs = transformers.AutoTokenizer.from_pretrained(DEEPSEEK)
 results["theirs"] = theirs.decode(theirs.encode("a b c"))
 
-def unreachable(*args, **kwargs):
-    raise OSError("no network")
-
-huggingface_hub.get_hf_file_metadata = unreachable
 os.rename("hub", "gone")  # any request would now fail
 results["offline"] = {name: outcome(name) for name in ("me/chat", "me/half", "me/shards", "me/new")}
 print(json.dumps(results))

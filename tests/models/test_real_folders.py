@@ -7,6 +7,7 @@ import peft
 import pytest
 import tiny
 import torch
+import transformers
 from folders import assert_logits, edit, edit_weights
 from transformers import AutoModelForCausalLM
 
@@ -25,7 +26,9 @@ def copy_of(checkpoint, tmp_path):
 def with_adapter(copy_of):
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     tuned = peft.get_peft_model(tiny.hf_model(), config).eval()
-    tuned.save_pretrained(folder := copy_of())
+    folder = copy_of()
+    config.base_model_name_or_path = str(folder)  # transformers 4.57 takes the weights from there
+    tuned.save_pretrained(folder)
     return folder, tuned
 
 
@@ -69,7 +72,11 @@ def test_the_config_names_the_weights(copy_of, tmp_path, backend):
 def test_weights_that_were_saved_inside_a_wrapper(copy_of, family, rename):
     folder = copy_of(family)
     edit_weights(folder, lambda w: w.update({rename(name): w.pop(name) for name in list(w)}))
-    assert_logits(load(folder, device="cpu")[0], tiny.hf_model(family))
+    if family == "phi3" and transformers.__version__.startswith("4."):
+        with pytest.raises(ImportError, match=r"inside torch\.compile .* needs transformers 5"):
+            load(folder)
+    else:
+        assert_logits(load(folder, device="cpu")[0], tiny.hf_model(family))
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])

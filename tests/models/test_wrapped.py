@@ -21,6 +21,7 @@ from tutorial_code import (
     reference_attention,
     score,
 )
+from tutorial_code.models.wrappers import decoder_layers
 from tutorial_code.padding import pad_left
 
 P = [5, 6, 7, 8, 9]
@@ -72,9 +73,14 @@ def test_a_hook_on_data_parallel_is_not_dropped():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt"])
 def test_layers_that_were_removed_in_memory(family):
     model = tiny.hf_model(family, num_hidden_layers=4)
-    decoder = model.get_decoder()
-    del (decoder.h if family == "gpt2" else decoder.layers)[2:]
+    del decoder_layers(model)[2:]
     assert generate(model, P, max_new_tokens=6)[0].token_ids == built_in(model)
+
+
+@pytest.mark.parametrize("family", [*tiny.SCRATCH, *tiny.ADAPTED])
+def test_the_layers_of_every_cached_family_are_found(family):
+    model = tiny.hf_model(family)
+    assert len(decoder_layers(model)) == model.config.get_text_config().num_hidden_layers
 
 
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])

@@ -88,13 +88,16 @@ class Checkpoint:
 def _is_offline(name: str) -> bool:
     """Ask the Hub once. With no network, each of transformers' requests would retry for long."""
     import huggingface_hub as hub
-    from huggingface_hub import constants, errors
+    from huggingface_hub import constants, errors, utils
 
     cached = False
     try:
         cached = isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
         patience = 5 if cached else constants.HF_HUB_ETAG_TIMEOUT
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=patience)
+        if constants.HF_HUB_OFFLINE:
+            raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+        url, headers = hub.hf_hub_url(name, "config.json"), utils.build_hf_headers()
+        utils.hf_raise_for_status(hub.get_session().head(url, headers=headers, timeout=patience))
     except errors.EntryNotFoundError:
         pass
     except Exception as error:  # each release of the Hub's client has network errors of its own

@@ -27,14 +27,14 @@ _OFF = {"num_beams": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
 _OFF |= {"forced_bos_token_id": -1, "forced_eos_token_id": -1}
 
 
-def require_transformers(feature: str) -> None:
+def require_transformers(feature: str, oldest: tuple[int, int] = (4, 57)) -> None:
     """4.57 is the oldest release that we test, and has both hooks that we use."""
     import transformers
 
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 57):
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < oldest:
         raise ImportError(
-            f"{feature} needs transformers 4.57 or later, but {transformers.__version__} is "
-            "installed: pip install --upgrade transformers"
+            f"{feature} needs transformers {oldest[0]}.{oldest[1]} or later, but "
+            f"{transformers.__version__} is installed: pip install --upgrade transformers"
         )
 
 

@@ -181,6 +181,8 @@ def _load_theirs(
 ) -> Any:
     from transformers import AutoModelForCausalLM
 
+    if weights.saved_in_wrapper:
+        require_transformers("a checkpoint saved inside torch.compile or DataParallel", (5, 0))
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.name,
         local_files_only=checkpoint.offline,

@@ -81,4 +81,5 @@ def _has_stock_layers(model: Any) -> bool:
 def decoder_layers(hf_model: Any) -> nn.ModuleList:
     """The layers as they are now. The config still counts any that were removed."""
     decoder = hf_model.get_decoder()
+    decoder = getattr(decoder, "base_model", decoder)  # 4.57 may have returned the whole model
     return getattr(decoder, "layers", getattr(decoder, "h", nn.ModuleList()))
