@@ -2,7 +2,8 @@
 
 import tiny
 
-from benchmarks.harness import Timed, print_race, race
+from benchmarks.harness import Result, Timed, print_race, race
+from benchmarks.llama_cpp import like_for_like
 from benchmarks.workloads import RAGGED, Work, run_ours, run_theirs
 
 
@@ -21,6 +22,17 @@ def test_ratios_are_of_medians(capsys):
     table = capsys.readouterr().out
     assert "2 s (1 to 9)" in table
     assert "2.50" in table
+
+
+def test_llama_cpp_is_taken_at_its_best_for_each_size_of_weight():
+    times = {"ours, 2 bytes": 10, "ours, 4 bytes": 20, "ours, about 1 byte": 8}
+    times |= {"F16, on": 9, "F16, off": 7, "BF16, on": 6, "F32, on": 30, "Q8_0, on": 2}
+    rows = like_for_like({name: Result([seconds], None) for name, seconds in times.items()})
+    assert [row[3:] for row in rows] == [
+        ["BF16, on", "0.60"],
+        ["F32, on", "1.50"],
+        ["Q8_0, on", "0.25"],
+    ]
 
 
 def test_both_libraries_are_given_the_same_work():
