@@ -8,12 +8,14 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent
 
+# Workers share the cores. With more threads than cores, torch is many times slower. It reads the
+# variable when tests/conftest.py imports it, which is before any hook of ours runs.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    cores = (os.cpu_count() or 1) // 2  # the count includes hyperthreads
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(workers))))
+
 
 def pytest_configure(config):
-    # Workers share the cores. With more threads than cores, torch is many times slower.
-    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-        cores = (os.cpu_count() or 1) // 2  # the count includes hyperthreads
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(workers))))
     if not config.getoption("nbval", default=False):
         return
     config.option.nbval_current_env = not config.option.nbval_kernel_name

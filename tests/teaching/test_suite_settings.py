@@ -21,6 +21,13 @@ def test_marked(): ...
 def test_inside(): pytest.skip("no tool")
 """
 
+THREADS = """
+import os
+import torch
+
+def test_threads(): assert 2 * torch.get_num_threads() <= max(2, os.cpu_count())
+"""
+
 SUPPOSED = """
 import logging
 from transformers import AutoTokenizer
@@ -47,6 +54,21 @@ def test_a_skip_fails_in_ci_only(tmp_path, ci, summary):
     )
     assert summary in result.stdout
     assert bool(result.returncode) == bool(ci)
+
+
+def test_two_workers_use_no_more_threads_than_there_are_cores(tmp_path):
+    shutil.copy(ROOT / "conftest.py", tmp_path)
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/conftest.py").write_text("import torch")  # as ours does
+    (tmp_path / "tests/test_threads.py").write_text(THREADS)
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--numprocesses=2"],
+        cwd=tmp_path,
+        env={name: value for name, value in os.environ.items() if "NUM_THREADS" not in name},
+        capture_output=True,
+        text=True,
+    )
+    assert "1 passed" in result.stdout
 
 
 def test_the_documented_examples_run_and_only_a_real_warning_shows(tmp_path):
