@@ -1,8 +1,7 @@
-"""The book and JupyterLab as a reader meets them, in Chromium."""
+"""JupyterLab as a reader meets it, in Chromium."""
 
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -13,114 +12,14 @@ from urllib.parse import urlsplit
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import run
+from tests.browsing import DESKTOP, PATIENCE
+from tests.browsing import browser as browser
 from tests.course import CHAPTERS, ROOT, code_cells, each_chapter, tags, widget_cells
-from tests.sample_book import AWKWARD, AWKWARD_SHOWN, build
+from tests.sample_book import AWKWARD, AWKWARD_SHOWN
 from tutorial_code.teaching.execute import METADATA
-
-PATIENCE = 120_000  # milliseconds; used up only when something is wrong
-PHONE = {"width": 360, "height": 740}
-DESKTOP = {"width": 1280, "height": 900}
-
-expect.set_options(timeout=PATIENCE / 4)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-# The book
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    result = build(ROOT, folder)
-    assert result.returncode == 0, result.stderr
-    return folder
-
-
-@pytest.fixture
-def page(browser):
-    """A page on which a script error, a missing file or a request to any host fails the test."""
-    page = browser.new_page(viewport=DESKTOP)
-    faults = []
-    page.route(re.compile("^https?:"), lambda route: route.abort())
-    page.on("requestfailed", lambda request: faults.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error.message))
-    yield page
-    assert faults == []
-    page.close()
-
-
-def test_every_page_is_whole_and_fits_a_phone(page, site):
-    page.set_viewport_size(PHONE)
-    sources = sorted(site.rglob("*.py.html"))  # all alike, so the first stands for the others
-    paths = sorted(set(site.rglob("*.html")) - {site / "404.html", site / "toc.html", *sources[1:]})
-    assert len(paths) > len(CHAPTERS)
-    for path in paths:
-        page.goto(path.as_uri())
-        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
-        # mdBook clips or scrolls what is too wide, so the page's own width would show nothing.
-        spill = page.locator("main").evaluate("main => main.scrollWidth - main.clientWidth")
-        assert spill <= 1, f"{path.name} is {spill} pixels too wide"
-        assert page.evaluate("[...document.images].every(i => i.naturalWidth && i.alt)"), path.name
-
-
-def test_a_tap_enlarges_a_figure_on_a_phone(page, site):
-    page.set_viewport_size(PHONE)
-    page.goto((site / "00_the_loop.html").as_uri())
-    picture = page.locator("figure img").first
-    assert picture.bounding_box()["width"] < PHONE["width"]
-    picture.click()
-    assert picture.bounding_box()["width"] > 1.5 * PHONE["width"]
-
-
-def test_search_leads_to_a_chapter(page, site):
-    page.goto((site / "index.html").as_uri())
-    page.get_by_role("button", name="Toggle Searchbar").click()
-    page.get_by_placeholder("Search this book").press_sequentially("softmax")
-    page.locator("#mdbook-searchresults a[href^='00_the_loop.html']").first.click()
-    expect(page.locator("main h1")).to_have_text("0. The loop")
-    expect(page.locator("main mark").first).to_have_text(re.compile("softmax", re.IGNORECASE))
-
-
-def test_math_is_typeset_code_is_highlighted_and_hints_unfold(page, site):
-    page.goto((site / "00_the_loop.html").as_uri())
-    above, below = (
-        part.bounding_box() for part in page.locator("mfrac").first.locator("> *").all()
-    )
-    assert above["y"] + above["height"] <= below["y"]
-    expect(page.locator("main > pre .hljs-keyword").first).to_be_visible()
-
-    hint = page.locator("details", has=page.get_by_text("Hint", exact=True)).first
-    expect(hint.locator("p")).to_be_hidden()
-    hint.locator("summary").click()
-    expect(hint.locator("p")).to_be_visible()
-
-
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_outputs_and_formulas_stand_out_from_the_background(page, site, scheme):
-    def brightness(selector, part):
-        colour = page.locator(selector).first.evaluate(f"e => getComputedStyle(e).{part}")
-        return sum(map(float, re.findall(r"[\d.]+", colour)[:3])) / (3 * 255)
-
-    page.emulate_media(color_scheme=scheme)
-    page.goto((site / "00_the_loop.html").as_uri())
-    background = brightness("html", "backgroundColor")
-    assert (background > 0.5) == (scheme == "light")
-    for selector in (".output pre", ".output td", "math", "figcaption", "summary"):
-        assert abs(brightness(selector, "color") - background) > 0.5, selector
-
-
-# JupyterLab
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 
