@@ -6,15 +6,19 @@ repository to point at, so every file that is linked becomes a page of its own.
 
 import base64
 import mimetypes
+import os
 import posixpath
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from . import BookError
+from .archive import ARCHIVE, archive
 from .notebook import notebook_markdown, read_cells
 from .prose import fenced, headings, slug, translate
+from .search import ROWS_FILE, search_rows
 
 Item = dict[str, Any]  # an entry in mdBook's table of contents
 
@@ -24,7 +28,7 @@ LANGUAGES = {".py": "python", ".toml": "toml", ".yml": "yaml", ".css": "css"}
 def add_pages(items: list[Item], root: Path) -> None:
     """Fill in the chapters that SUMMARY.md lists, then append the docs and the linked files."""
     chapters = {root / "notebooks" / chapter["path"]: chapter for chapter in _chapters(items)}
-    site = Site(root, [*chapters, *sorted(root.glob("docs/*.md"))])
+    site = Site(root, [*chapters, *_manual(root)])
     documents: list[Item] = []
     sources: list[Item] = []
     for file in site.files:  # grows as links are found
@@ -36,6 +40,11 @@ def add_pages(items: list[Item], root: Path) -> None:
     if site.problems:
         raise BookError("\n".join(site.problems))
 
+    written = [*chapters.values(), *(item["Chapter"] for item in documents)]
+    _write(root / ROWS_FILE, search_rows(written, [item["Chapter"] for item in sources]))
+    # A preprocessor cannot write to the site, but mdBook copies there what lies among the chapters.
+    _write(root / "notebooks" / ARCHIVE, archive(root, list(chapters)))
+
     items += [{"PartTitle": "Reference"}, *documents]
     if sources:
         sources.sort(key=lambda item: item["Chapter"]["name"])
@@ -45,6 +54,22 @@ def add_pages(items: list[Item], root: Path) -> None:
         items.append(_item("Source files", content, "source.md", sources))
         for position, page in enumerate(pages, 1):
             page["number"] = [1, position]  # mdBook's sidebar reads the depth from the number
+
+
+def _manual(root: Path) -> list[Path]:
+    """The pages of docs/, in the order of the README's table of them. Any others come last."""
+    readme = (root / "README.md").read_text(encoding="utf-8")
+    order = re.findall(r"(?m)^\| *\[[^]]*\]\(docs/([^)#]+)\)", readme)
+    pages = sorted(root.glob("docs/*.md"))
+    return sorted(pages, key=lambda page: [*order, page.name].index(page.name))
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Only a change, or `mdbook serve` would build for ever. At once, for a build beside ours."""
+    if not path.exists() or path.read_bytes() != content:
+        draft = path.parents[1] / f"{os.getpid()}.generated.tmp"  # not where mdBook copies from
+        draft.write_bytes(content)
+        draft.replace(path)
 
 
 class Site:
@@ -88,6 +113,9 @@ class Site:
         url = urlsplit(target)
         if url.scheme or url.netloc:
             return target
+        here = posixpath.dirname(self._address(source)) or "."
+        if target == ARCHIVE:
+            return posixpath.relpath(ARCHIVE, here)
         file = (source.parent / unquote(url.path)).resolve() if url.path else source
         try:
             if not file.exists() or self.root not in file.parents:
@@ -103,7 +131,6 @@ class Site:
         except BookError as error:
             self.problems.append(f"{source.relative_to(self.root)}: broken link {target}: {error}")
             return target
-        here = posixpath.dirname(self._address(source)) or "."
         return f"{quote(posixpath.relpath(self._address(file), here))}.html{anchor}"
 
 

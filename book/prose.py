@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from markdown_it import MarkdownIt
 
+from .archive import ARCHIVE
 from .formulas import mathml
 
 # Code and escapes are matched only so that nothing inside them is taken for a formula or a link.
@@ -22,7 +23,10 @@ _PIECES = re.compile(
 
 
 def translate(markdown: str, link: Callable[[str], str]) -> str:
-    """`markdown` with MathML for its formulas, and `link(target)` for each link's target."""
+    """`markdown` with MathML for its formulas, and `link(target)` for each link's target.
+
+    The archive exists only on the site, so a source just names it, and the name becomes a link.
+    """
 
     def replace(match: re.Match[str]) -> str:
         if match["block"]:
@@ -31,6 +35,8 @@ def translate(markdown: str, link: Callable[[str], str]) -> str:
             return mathml(match["inline"], block=False)
         if match["target"]:
             return f"]({link(match['target'])}"
+        if match[0] == f"`{ARCHIVE}`":
+            return f'<a href="{link(ARCHIVE)}" download>{match[0]}</a>'
         return match[0]
 
     return _PIECES.sub(replace, markdown)

@@ -29,6 +29,8 @@ def write_sample(root, prose=""):
     shutil.copy(ROOT / "book.toml", root)
     files = {
         "notebooks/SUMMARY.md": "- [Sample](sample.ipynb)\n",
+        "README.md": "| [Installing](docs/install.md) |\n",
+        "docs/install.md": "# Installing\n\nUnpack `tutorial-code.zip`.",
         "docs/page.md": "# A page\n\n## Its `part`\n\n[Back](../notebooks/sample.ipynb#Why,-then?)",
         "library/piece.py": 'FENCE = """\n```\n"""\n',
     }

@@ -1,6 +1,7 @@
 """The book builds from the notebooks, and a fault in them stops the build."""
 
 import re
+from functools import cache
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -9,6 +10,7 @@ from bs4 import BeautifulSoup
 from book import BookError
 from book.formulas import mathml
 from book.prose import translate
+from book.search import POINTER
 from tests.course import NOTEBOOKS, ROOT, code_cells, each_notebook, in_reading_order, outputs
 from tests.sample_book import AWKWARD_SHOWN, PRINTED, build, write_sample
 
@@ -49,6 +51,43 @@ def test_the_summary_lists_every_chapter_in_order():
 
 def test_every_link_and_anchor_leads_somewhere(site):
     assert list(broken_links(site)) == []
+
+
+@pytest.mark.parametrize("name", ["symptoms", "glossary"])
+def test_every_row_of_a_look_up_page_links_by_words_to_a_section(site, name):
+    page = parse(site / f"{name}.html").main
+    tables = page.select("table:not(#letters-in-shapes ~ * table)")
+    assert tables and all(table.select("th")[-1].text == POINTER for table in tables)
+    for row in (row for table in tables for row in table.select("tbody tr")):
+        assert row.select("td:last-child a"), f"no link in {row.text}"
+    read = cache(parse)
+    for link in page.select("a:not(.header)"):
+        path, _, anchor = link["href"].partition("#")
+        heading = read(site / path).find(["h2", "h3"], id=unquote(anchor))
+        assert anchor and heading, f"{link} does not lead to a section"
+        assert heading.text in link.text, f"{link} does not name its section"
+
+
+def test_the_reference_starts_with_installing(site):
+    links = [link["href"] for link in parse(site / "toc.html").select("a[href^='docs/']")]
+    assert links[0] == "docs/install.html"
+
+
+def test_the_reference_follows_the_readmes_table(tmp_path):
+    write_sample(tmp_path)
+    for name in ("a", "z"):
+        (tmp_path / f"docs/{name}.md").write_text(f"# {name}")
+    rows = "".join(f"| [It](docs/{name}.md) | |\n" for name in ("install", "z", "page"))
+    (tmp_path / "README.md").write_text(f"See [this](docs/page.md).\n\n{rows}")
+    assert build(tmp_path, tmp_path / "site").returncode == 0
+    links = [link["href"] for link in parse(tmp_path / "site/toc.html").select("a[href^='docs/']")]
+    assert links == [f"docs/{name}.html" for name in ("install", "z", "page", "a")]
+
+
+def test_the_introduction_links_to_the_archive_only_where_there_is_one(site):
+    assert parse(site / "index.html").main.select("a[href='tutorial-code.zip']")
+    for page in [ROOT / "README.md", *ROOT.glob("notebooks/*.md"), *ROOT.glob("docs/*.md")]:
+        assert "tutorial-code.zip)" not in page.read_text(encoding="utf-8"), page.name
 
 
 @each_notebook
