@@ -73,7 +73,7 @@ def test_nothing_of_the_machine_or_the_session_is_stored(chapter):
     assert notebook.metadata == METADATA, advice
     for cell in notebook.cells:
         assert cell.metadata == cell_metadata(cell.metadata.get("tags", [])), advice
-    text = re.sub(r'"image/png": "[^"]*"', "", json.dumps(notebook))
+    text = re.sub(r'"[A-Za-z0-9+/=]{500,}(\\n)?"', "", json.dumps(notebook))
     assert "vnd.jupyter.widget" not in text, advice
     assert not MACHINE_PATH.search(text.replace("\\n", " "))
 
@@ -101,7 +101,9 @@ def test_widgets_are_tagged_and_leave_a_picture(chapter):
     assert widgets, "no cell is tagged `widget`"
     assert widgets == [c for c in code_cells(chapter) if re.search(r"(?m)^explore\(", c.source)]
     for cell in widgets:
-        assert any("image/png" in output.get("data", {}) for output in cell.outputs)
+        [picture] = [output for output in cell.outputs if "image/png" in output.get("data", {})]
+        assert len(picture.metadata.explore.pictures) > 3
+    assert chapter.stat().st_size < 1_050_000, "offer fewer presets, or fewer values"
 
 
 @each_chapter

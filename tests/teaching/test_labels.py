@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tutorial_code.teaching import readable, token_label, token_labels
+from tutorial_code.teaching import labels, readable, text_width, token_label, token_labels
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def byte_level():
         ("<|im_end|> <b> $x$ é", "<|im_end|> <b> $x$ é"),
         ("a\n\tb", r"a\n\tb"),
         ("🦒", "[giraffe face]"),
-        ("中", "[U+4E2D]"),
+        ("\U00030edd", "[U+30EDD]"),
         ("\x1b[2J", "[U+001B][2J"),
         ("a\u200db\xa0", "a[zero width joiner]b[no-break space]"),
     ],
@@ -26,15 +26,24 @@ def test_readable(text, shown):
     assert readable(shown) == shown
 
 
+def test_cjk_is_itself_where_a_font_has_it_and_otherwise_its_code(monkeypatch):
+    if not labels.cjk_fonts():
+        pytest.skip("no font for Chinese is installed")
+    assert readable("今天。🦒") == "今天。[giraffe face]"
+    assert text_width("a今天") == 5
+    monkeypatch.setattr(labels, "CJK_FONTS", ())
+    assert readable("中") == "[U+4E2D]"
+
+
 @pytest.mark.parametrize(
-    ("text", "labels"),
+    ("text", "shown"),
     [
         ("Hi there .\n<|im_end|>", ["Hi", "␣there", "␣.", r"\n", "<|im_end|>"]),
         (" 🦒", [r"␣\xf0\x9f", r"\xa6", r"\x92"]),
     ],
 )
-def test_byte_level_tokens(byte_level, text, labels):
-    assert token_labels(byte_level, byte_level(text, return_tensors="pt").input_ids[0]) == labels
+def test_byte_level_tokens(byte_level, text, shown):
+    assert token_labels(byte_level, byte_level(text, return_tensors="pt").input_ids[0]) == shown
 
 
 def test_an_id_that_the_tokenizer_lacks(byte_level):

@@ -22,9 +22,11 @@ from tutorial_code.teaching import (
     show,
     slider,
     table,
+    text_box,
     token_strip,
     widgets,
 )
+from tutorial_code.teaching.stored_states import STORE_STATES
 from tutorial_code.teaching.style import apply_style
 
 AWKWARD = ["<|im_end|>", "<b>", "$x$", r"$\oops$", "\n", "🦒"]
@@ -99,6 +101,14 @@ def test_bars_are_the_likeliest_tokens_and_the_rest():
         next_token_bars(TOKENIZER, probabilities[None])
 
 
+def test_a_long_tail_does_not_flatten_the_bars():
+    figure = next_token_bars(TOKENIZER, torch.full([1000], 0.001), top=3)
+    [ax] = figure.axes
+    assert ax.patches[0].get_width() > 0.4 * ax.get_xlim()[1]
+    [note] = [text for text in ax.texts if "99.7%" in text.get_text()]
+    assert note.get_position()[0] < ax.get_xlim()[1]
+
+
 @pytest.mark.parametrize(
     "draw",
     [
@@ -149,7 +159,7 @@ def test_a_widget_redraws_and_shows_an_error_until_it_is_over(displayed):
         return token_strip(["a"] * count)
 
     explore(draw, alt='Some "a".', count=slider(range(4), start=1))
-    count, problem, picture = live_panel(displayed)
+    count, problem, picture, _ = live_panel(displayed)
     first = picture.value
     assert displayed[0][0]["image/png"] in first and 'alt="Some &quot;a&quot;."' in first
     count.value = 0
@@ -187,3 +197,33 @@ def test_a_presets_name_goes_when_one_of_its_settings_is_changed(displayed):
     assert menu.label is None
     menu.label = "small"
     assert (menu.label, controls["a"].value) == ("small", 1)
+
+
+def test_stored_states_are_the_pictures_of_the_main_control_under_each_preset(
+    displayed, monkeypatch
+):
+    def draw(grey_level, gain, note):
+        return plt.figure(figsize=(1, 1), facecolor=str(grey_level * gain))
+
+    monkeypatch.setenv(STORE_STATES, "1")
+    presets = {"full": {"gain": 1}, "half": {"gain": 0.5, "grey_level": 0.8}}
+    controls = {"gain": choice({"all": 1, "half of it": 0.5}), "note": text_box("<b> ")}
+    explore(draw, alt="Grey.", presets=presets, grey_level=slider([0, 0.4, 0.8], 0.4), **controls)
+    states = displayed[0][1]["explore"]
+    greys = [
+        Image.open(io.BytesIO(base64.b64decode(picture))).getpixel((0, 0))[0]
+        for picture in states["pictures"]
+    ]
+    assert sorted(greys) == [0, 51, 102, 204]  # a picture that comes twice is stored once
+    full, half = states["presets"]
+    assert [greys[n] for n in full["pictures"] + half["pictures"]] == [0, 102, 204, 0, 51, 102]
+    assert half["settings"] == [["gain", "half of it"], ["note", "<b> "]]
+    assert (states["start"], full["start"], half["start"]) == (1, None, 2)
+    assert (states["control"], states["labels"]) == ("grey level", ("0", "0.4", "0.8"))
+    with pytest.raises(ValueError, match="note, must be a slider"):
+        explore(lambda note: plt.figure(), alt="Blank.", note=text_box(""))
+
+
+def test_a_stored_picture_keeps_an_empty_box_apart_from_the_page():
+    picture = Image.open(io.BytesIO(figures.to_webp(grid([[None]], xlabel=""))))
+    assert picture.getpixel((0, 0)) != picture.getpixel((picture.width // 2, picture.height // 3))

@@ -2,7 +2,7 @@
 
 from .diagrams import diagram
 from .figures import show
-from .labels import readable, token_label, token_labels
+from .labels import readable, text_width, token_label, token_labels
 from .machine import measured, median_seconds
 from .plots import grid, next_token_bars, token_strip
 from .startup import start_chapter
@@ -26,6 +26,7 @@ __all__ = [
     "start_chapter",
     "table",
     "text_box",
+    "text_width",
     "token_label",
     "token_labels",
     "token_strip",

@@ -13,6 +13,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
+from .stored_states import STORE_STATES
 from .widgets import WIDGET_VIEW
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,7 +30,9 @@ def cell_metadata(tags: list[str]) -> dict[str, Any]:
     return {**folded, "tags": tags} if tags else {}
 
 
-def execute(notebook: nbformat.NotebookNode, folder: Path, **client_options: Any) -> None:
+def execute(
+    notebook: nbformat.NotebookNode, folder: Path, *, for_book: bool = False, **client_options: Any
+) -> None:
     """Run `notebook` in `folder`, and keep nothing that tells one run from another but outputs."""
     # With no folders to search, the only kernel is this interpreter's own.
     kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
@@ -44,7 +47,8 @@ def execute(notebook: nbformat.NotebookNode, folder: Path, **client_options: Any
         **client_options,
     )
     python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    client.execute(cwd=str(folder), env=os.environ | {"PYTHONPATH": python_path}, cleanup_kc=True)
+    environment = os.environ | {"PYTHONPATH": python_path, STORE_STATES: "1" if for_book else ""}
+    client.execute(cwd=str(folder), env=environment, cleanup_kc=True)
 
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
@@ -72,7 +76,7 @@ def main(arguments: list[str] | None = None) -> int:
     for path, notebook in notebooks.items():
         start = time.perf_counter()
         try:
-            execute(notebook, path.parent)
+            execute(notebook, path.parent, for_book=True)
         except (CellExecutionError, DeadKernelError) as error:
             print(f"{path} failed, and is unchanged.\n{error}", file=sys.stderr)
             failed = True

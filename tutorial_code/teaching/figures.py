@@ -8,7 +8,10 @@ import matplotlib.pyplot as plt
 from IPython.display import display
 from matplotlib import ticker
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
+
+from .labels import cjk_fonts, text_width
 
 SHOWN_DPI = 100
 DRAWN_DPI = 160  # more than is shown, so that text stays sharp on a dense screen
@@ -30,15 +33,31 @@ def picture_output(figure: Figure, alt: str) -> tuple[dict[str, Any], dict[str, 
 
 def to_png(figure: Figure) -> bytes:
     """Draw and close `figure`."""
+    small = io.BytesIO()
+    # A palette makes the file a third of the size, and notebooks are kept in git.
+    _draw(figure).quantize(256).save(small, format="png")
+    return small.getvalue()
+
+
+def to_webp(figure: Figure) -> bytes:
+    """Like `to_png`, at half the size and in coarser colours, for pictures that come in dozens."""
+    small = io.BytesIO()
+    sixteen_levels = _draw(figure).point(lambda level: 17 * round(level / 17))
+    sixteen_levels.save(small, format="webp", lossless=True)
+    return small.getvalue()
+
+
+def _draw(figure: Figure) -> Image.Image:
     _write_log_ticks_plainly(figure)
-    drawn, small = io.BytesIO(), io.BytesIO()
+    for text in figure.findobj(Text):
+        if text_width(text.get_text()) > len(text.get_text()):
+            text.set_fontfamily([*text.get_fontfamily(), *cjk_fonts()])
+    drawn = io.BytesIO()
     try:
         figure.savefig(drawn, format="png", dpi=DRAWN_DPI, pil_kwargs={"compress_level": 0})
     finally:
         plt.close(figure)
-    # A palette makes the file a third of the size, and notebooks are kept in git.
-    Image.open(drawn).convert("RGB").quantize(256).save(small, format="png")
-    return small.getvalue()
+    return Image.open(drawn).convert("RGB")
 
 
 def _write_log_ticks_plainly(figure: Figure) -> None:

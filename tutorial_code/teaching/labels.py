@@ -8,7 +8,7 @@ from typing import Any, SupportsInt
 
 from matplotlib import font_manager
 
-from .style import FONTS
+from .style import CJK_FONTS, FONTS
 
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
@@ -43,6 +43,22 @@ def token_labels(tokenizer: Any, ids: Iterable[SupportsInt]) -> list[str]:
     return [token_label(tokenizer, token_id) for token_id in ids]
 
 
+def text_width(text: str) -> int:
+    """How many letters wide `text` is. A Chinese, Japanese or Korean character takes two."""
+    return len(text) + sum(map(_is_cjk, text))
+
+
+def cjk_fonts() -> list[str]:
+    """Those of `CJK_FONTS` that this machine has."""
+    installed = font_manager.fontManager.get_font_names()
+    return [name for name in CJK_FONTS if name in installed]
+
+
+def _is_cjk(character: str) -> bool:
+    wide = unicodedata.east_asian_width(character) in "WF"
+    return wide and unicodedata.category(character)[0] in "LNP"  # emoji are wide too
+
+
 def _bytes_of(piece: str) -> bytes:
     if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
         return bytes.fromhex(fallback[1])
@@ -54,14 +70,19 @@ def _bytes_of(piece: str) -> bytes:
 def _readable_character(character: str) -> str:
     if character in _ESCAPES:
         return _ESCAPES[character]
-    if character.isprintable() and ord(character) in _drawable():
+    if character.isprintable() and _drawable(character):
         return character
     code = f"{ord(character):04X}"
     name = unicodedata.name(character, code)
     return f"[U+{code}]" if code in name else f"[{name.lower()}]"
 
 
+def _drawable(character: str) -> bool:
+    if _is_cjk(character):
+        return any(ord(character) in _characters_of(font) for font in cjk_fonts())
+    return all(ord(character) in _characters_of(font) for font in FONTS)
+
+
 @cache
-def _drawable() -> set[int]:
-    fonts = [font_manager.get_font(font_manager.findfont(name)) for name in FONTS]
-    return set.intersection(*(set(font.get_charmap()) for font in fonts))
+def _characters_of(font: str) -> set[int]:
+    return set(font_manager.get_font(font_manager.findfont(font)).get_charmap())

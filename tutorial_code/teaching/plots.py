@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.text import Text
 
-from .labels import readable, token_labels
+from .labels import readable, text_width, token_labels
 from .style import COLOURS, INK, SERIES, WIDTH
 
 Kind = str | None
@@ -57,10 +57,16 @@ def next_token_bars(
 
     ax = ax or _new_axes(WIDTH, 0.9 + 0.23 * len(labels))
     bars = ax.barh(range(len(labels)), lengths, color=colours, edgecolor=edges, linewidth=0.7)
-    ax.bar_label(bars, [f"{length:.1%}" for length in lengths], padding=3, fontsize=9)
+    # A long tail would flatten every token's bar, so the bar of the others may run off the edge.
+    room = 1.18 * min(max(lengths), 2 * lengths[0])
+    notes = [f"{length:.1%}" for length in lengths]
+    if 1.18 * lengths[-1] > room:
+        ax.text(0, len(notes) - 1, f" {notes[-1]} in all", va="center", fontsize=9)
+        notes[-1] = ""
+    ax.bar_label(bars, notes, padding=3, fontsize=9)
     ax.set_yticks(range(len(labels)), labels, family="monospace")
     ax.tick_params(axis="y", length=0)
-    ax.set(xlim=(0, 1.18 * max(lengths)), ylim=(len(labels) - 0.4, -0.6))
+    ax.set(xlim=(0, room), ylim=(len(labels) - 0.4, -0.6))
     ax.set(xlabel="probability", ylabel="next token")
     return _finish(ax, title)
 
@@ -91,7 +97,7 @@ def grid(
         raise ValueError(f"the rows of texts have lengths {shape}, and those of kinds {wanted}")
     words = [[_text(cell) for cell in row] for row in cells]
 
-    letters = [max(3, *map(len, column)) + 1 for column in zip_longest(*words, fillvalue="")]
+    letters = [max(3, *map(text_width, each)) + 1 for each in zip_longest(*words, fillvalue="")]
     letter = len(letters) / sum(letters)  # the width of one letter, in x
     lefts = [letter * before - 0.5 for before in accumulate(letters, initial=0)]
     if ax is None:
@@ -111,7 +117,7 @@ def grid(
     ax.set_xticks(*_ticks(centres, columns))
     ax.set_yticks(*_ticks(range(len(kinds)), rows))
     if any(
-        len(_text(name)) > room
+        text_width(_text(name)) > room
         for name, room in zip([] if columns is None else columns, letters, strict=False)
     ):
         plt.setp(ax.get_xticklabels(), rotation=45, ha="right", rotation_mode="anchor")
@@ -144,7 +150,7 @@ def token_strip(
 
     placed, x, y = [], 0, 0.0
     for label, note in zip(map(_text, labels), map(_text, notes), strict=True):
-        width = max(len(label), len(note)) + 1
+        width = max(text_width(label), text_width(note)) + 1
         if x and x + width > line_length:
             x, y = 0, y + line_height
         placed.append((Rectangle((x, y), width, 1), label, note))

@@ -22,6 +22,12 @@ SERIES = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0
 WIDTH = 7.2  # inches: fills a notebook's or the book's column
 INK = "#1A1A1A"
 FONTS = ("DejaVu Sans", "DejaVu Sans Mono")  # both come with matplotlib
+# Those two lack Chinese, Japanese and Korean. These come with macOS, Windows and Linux.
+CJK_FONTS = (
+    *("Hiragino Sans GB", "Apple SD Gothic Neo", "Arial Unicode MS"),
+    *("Microsoft YaHei", "Yu Gothic", "Malgun Gothic"),
+    *("Noto Sans CJK JP", "WenQuanYi Micro Hei", "Droid Sans Fallback"),
+)
 
 
 def apply_style() -> None:

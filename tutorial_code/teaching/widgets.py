@@ -1,6 +1,7 @@
-"""Controls that redraw a figure: live in JupyterLab, and a picture everywhere else."""
+"""Controls that redraw a figure in a notebook."""
 
 import html
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,8 +11,19 @@ from matplotlib.figure import Figure
 
 from .figures import picture_output
 from .labels import readable
+from .stored_states import STORE_STATES, stored_states
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+# The browser marks a widget whose kernel has gone. No Python is left to say so, but a style can.
+WHEN_DEAD = """<style>
+.explore .when-dead { display: none; }
+.explore.jupyter-widgets-disconnected .when-dead { display: block; line-height: 1.4; }
+.explore.jupyter-widgets-disconnected > .control { display: none; }
+.explore.jupyter-widgets-disconnected::before,
+.explore .jupyter-widgets-disconnected::before { display: none; }
+</style>
+<p class="when-dead"><b>The kernel has restarted.</b> To get this picture's controls back, select
+its cell, choose Run &gt; Run All Above Selected Cell, and then run the cell.</p>"""
 
 
 def slider(values: Iterable[Any], start: Any = None) -> ipywidgets.SelectionSlider:
@@ -39,6 +51,7 @@ def explore(
     """Show the figure `draw(name=value, ...)`, and draw it again whenever a control moves.
 
     `presets` adds a menu whose entries each set several controls; the first applies at once.
+    The book offers every value of the first control, under each preset.
     """
     picture, problem = ipywidgets.HTML(), ipywidgets.HTML()
     applying_preset = False
@@ -93,9 +106,12 @@ def explore(
         control.description = name.replace("_", " ")
         control.style.description_width = "9em"
         control.layout = ipywidgets.Layout(width="36em", max_width="95%")
+        control.add_class("control")
 
     data, metadata = redraw()
-    panel = ipywidgets.VBox([*shown.values(), problem, picture])
+    if os.environ.get(STORE_STATES):
+        metadata["explore"] = stored_states(draw, controls, presets or {})
+    panel = ipywidgets.VBox([*shown.values(), problem, picture, ipywidgets.HTML(WHEN_DEAD)])
     panel.add_class("explore")
     # One output holds both the widget and the picture: each viewer shows the best that it can.
     data[WIDGET_VIEW] = {"version_major": 2, "version_minor": 0, "model_id": panel.model_id}

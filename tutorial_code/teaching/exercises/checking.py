@@ -139,6 +139,8 @@ class Checks:
             problem = str(error)
         except Exception as error:
             problem = f"there was an error, {type(error).__name__}: {error}{_where(error)}"
+            if isinstance(error, NameError):
+                problem += "\nIf an earlier cell defines that name, run the cells above this one."
         else:
             return Verdict("right", f"✓ {name} is right.")
         report = textwrap.indent(f"For {attempt.last_call}\n{problem}", "  ")
