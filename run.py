@@ -4,13 +4,16 @@
 usage: python3 run.py [--torch-build BUILD] [COMMAND] [ARGUMENTS...]
 
 commands:
-  (none)      open JupyterLab at chapter 0
-  test        run every test and every notebook (pytest --nbval)
-  generate    generate text; see `python3 run.py generate --help`
-  check FILE  judge your own generator, the course's project, in stages
-  bench       run the benchmarks
-  book        build the chapters into a web site (needs mdBook)
-  notebooks   run the chapters again and store their outputs
+  (none)         open JupyterLab at chapter 0, on your own copies in my_notebooks/
+  update         carry your answers over to newer chapters
+  reset CHAPTER  start a chapter afresh, as in `reset 3`, and keep the old copy
+  check FILE...  mark notebooks, or judge your answer to the project; this runs their code
+  handout DIR    write the chapters for a class, with no solution in sight
+  test           run every test and every notebook (pytest --nbval)
+  generate       generate text; see `python3 run.py generate --help`
+  bench          run the benchmarks
+  book           build the chapters into a web site (needs mdBook)
+  notebooks      run the chapters again and store their outputs
 
 ARGUMENTS go to the program that the command starts.
 
@@ -39,7 +42,7 @@ from urllib.request import Request, urlopen
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-FIRST_CHAPTER = "notebooks/00_the_loop.ipynb"
+FIRST_CHAPTER = "my_notebooks/00_the_loop.ipynb"
 
 # The library allows a range of versions. The chapters' stored outputs come from these.
 TORCH_VERSION = "2.13.0"
@@ -62,14 +65,16 @@ MODELS = {
     "distilbert/distilgpt2": _FILES,
 }
 
+CLASSROOM_COMMANDS = ("update", "reset", "check", "handout")
 PYTHON_COMMANDS = {
+    # -P, or a random.py in the user's folder would take the place of Python's own.
+    **{name: ["-P", "-m", "classroom", name] for name in CLASSROOM_COMMANDS},
     "test": ["-m", "pytest", "--nbval"],
     "generate": ["-m", "tutorial_code"],
-    # -P, or a random.py in the user's folder would take the place of Python's own.
-    "check": ["-P", "-m", "tutorial_code.teaching.project"],
     "bench": ["-m", "benchmarks"],
     "notebooks": ["-m", "tutorial_code.teaching.execute"],
 }
+EXAMPLES = {"check": "mine.py", "reset": "3", "handout": "class"}  # these need an argument
 # For the whole suite. A notebook's cells must stay in one process, and in the files' own order
 # the slow browser tests start early.
 TWO_FILES_AT_A_TIME = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
@@ -248,7 +253,7 @@ def jupyterlab_command(python: str | Path, arguments: Sequence[str] = ()) -> lis
     options = [f"{names[0]}={value}" for names, value in defaults if given.isdisjoint(names)]
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in given:
         options.append("--allow-root")  # Containers often have no other user.
-    return [str(python), "-m", "jupyterlab", *options, *arguments]
+    return [str(python), "-m", "classroom.lab", *options, *arguments]
 
 
 def mdbook_command(arguments: Sequence[str]) -> list[str]:
@@ -298,8 +303,10 @@ def start(arguments: list[str]) -> int:
         return 0
     if arguments == ["test"]:
         arguments = [name, *TWO_FILES_AT_A_TIME]
-    if arguments == ["check"]:  # said now, and not after a first set-up of several minutes
-        raise SetupError("check needs your file, as in `python3 run.py check mine.py`")
+    if name in EXAMPLES and not arguments[1:]:  # said now, and not after minutes of set-up
+        raise SetupError(
+            f"{name} needs an argument, as in `python3 run.py {name} {EXAMPLES[name]}`"
+        )
     if name in PYTHON_COMMANDS:
         command = [str(venv_python()), *PYTHON_COMMANDS[name], *arguments[1:]]
     elif name == "book":
@@ -311,11 +318,11 @@ def start(arguments: list[str]) -> int:
         raise SetupError(f"unknown command {name!r}; the commands are {known}")
 
     set_up(build)
-    if name not in ("generate", "book"):
+    if name not in ("generate", "book", "update", "reset", "handout"):
         fetch_models()
         go_offline_if_need_be()
-    # The paths that these two are given are relative to where the user stands.
-    return hand_over(command, Path.cwd() if name in ("generate", "check") else ROOT)
+    # The paths that these are given are relative to where the user stands.
+    return hand_over(command, Path.cwd() if name in ("generate", *CLASSROOM_COMMANDS) else ROOT)
 
 
 def main(arguments: list[str]) -> int:

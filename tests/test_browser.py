@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import shutil
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from tests.browsing import browser as browser
 from tests.course import CHAPTERS, ROOT, code_cells, each_chapter, tags, widget_cells
 from tests.sample_book import AWKWARD, AWKWARD_SHOWN
 from tutorial_code.teaching.execute import METADATA
+from tutorial_code.teaching.labels import cjk_fonts
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 
@@ -53,7 +55,7 @@ class Lab:
 def server(tmp_path_factory):
     """JupyterLab as run.py starts it, on copies of the files: its address, token and folder."""
     root, state = tmp_path_factory.mktemp("course"), tmp_path_factory.mktemp("jupyter")
-    for folder in ("notebooks", "docs", "tutorial_code"):
+    for folder in ("notebooks", "docs", "tutorial_code", "classroom"):
         shutil.copytree(ROOT / folder, root / folder)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -67,6 +69,7 @@ def server(tmp_path_factory):
     ]
     own_folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     environment = os.environ | dict.fromkeys(own_folders, str(state)) | {"PYTHONPATH": str(ROOT)}
+    environment.pop("PYTHONSTARTUP", None)
     # An automatic save would clash with the tests, which rewrite the open notebook.
     settings = state / "lab/user-settings/@jupyterlab/docmanager-extension"
     settings.mkdir(parents=True)
@@ -74,10 +77,14 @@ def server(tmp_path_factory):
     log = state / "log"
     with log.open("w") as file:
         command = run.jupyterlab_command(sys.executable, arguments)
+        # An edited copy of a chapter that the course has changed since.
+        (root / "my_notebooks").mkdir()
+        behind = new_notebook(cells=[new_markdown_cell("Mine.")])
+        nbformat.write(behind, root / "my_notebooks/02_sampling.ipynb")
         process = subprocess.Popen(command, cwd=root, env=environment, stdout=file, stderr=file)
     try:
         deadline = time.monotonic() + PATIENCE / 1000
-        while "is running at" not in log.read_text():
+        while "newer chapter than your my_notebooks/02" not in log.read_text():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
         details = json.loads(next(state.glob("jpserver-*.json")).read_text())
@@ -129,13 +136,12 @@ def test_moving_a_widget_changes_its_picture(lab, chapter):
     cells = widget_cells(chapter)
     lab.run([new_code_cell(cell.source) for cell in cells])
     widgets = lab.page.locator(".explore")
+    expect(lab.page.get_by_text("The kernel has restarted").first).to_be_hidden()
     expect(widgets).to_have_count(sum("widget" in tags(cell) for cell in cells))
     for widget in widgets.all():
         picture = widget.locator("img")
         before = picture.get_attribute("src")
-        first, *others = widget.locator(
-            "> :is(.widget-slider, .widget-dropdown, .widget-text)"
-        ).all()
+        first, *others = widget.locator("> .control").all()
         move(first)
         lab.settle()
         expect(picture).not_to_have_attribute("src", before)
@@ -200,10 +206,86 @@ explore(lambda a, b: token_strip([a, b]), alt="<b>", a=slider(tokens), b=choice(
     expect(page.locator(".jp-OutputArea :is(mjx-container, b)")).to_have_count(0)
 
 
-@pytest.mark.parametrize("target", ["../tutorial_code/cache.py", "../docs/chapters.md"])
+@pytest.mark.parametrize("chapter", ["00_the_loop", "05_stopping_and_streaming"])
+def test_long_text_emoji_and_cjk_stay_readable_in_a_widget(lab, chapter):
+    if not cjk_fonts():
+        pytest.skip("no font for Chinese is installed")
+    spy = """
+from matplotlib.text import Text
+from tutorial_code.teaching import figures, widgets
+
+def picture_output(figure, alt):
+    result = figures.picture_output(figure, alt)  # a missing glyph would warn on stderr
+    texts = [each for each in figure.findobj(Text) if each.get_text().strip()]
+    size = min(each.get_fontsize() for each in texts)
+    assert size >= 7, f"letters of {size:.1f} points"
+    assert not any("[U+" in each.get_text() for each in texts)
+    return result
+
+widgets.picture_output = picture_output
+"""
+    cells = widget_cells(ROOT / f"notebooks/{chapter}.ipynb")
+    lab.run([new_code_cell(source) for source in (spy, *(cell.source for cell in cells))])
+    box, picture = lab.page.locator(".explore input").first, lab.page.locator(".explore img")
+    sixty = " ".join(["Unbelievably", "long", "sentences", "keep", "on", "going"] * 10)
+    for text in (sixty, "今天天气很好，我们一起去公园散步吧。", "👩‍🔬🦒🏳️‍🌈 " * 6):  # noqa: RUF001
+        before = picture.get_attribute("src")
+        box.fill(text)
+        box.press("Enter")
+        lab.settle()
+        expect(picture).not_to_have_attribute("src", before)
+
+
+@pytest.mark.parametrize(
+    "target", ["../tutorial_code/cache.py", "../docs/chapters.md", "01_kv_cache.ipynb"]
+)
 def test_a_link_to_a_file_opens_it_in_jupyterlab(lab, target):
     lab.run([new_markdown_cell(f"[the file]({target})")])
     lab.page.get_by_role("link", name="the file").click()
-    lab.page.wait_for_function(f"{NOTEBOOK}.context.path == '{target.removeprefix('../')}'")
+    path = posixpath.normpath(f"my_notebooks/{target}")
+    lab.page.wait_for_function(f"{NOTEBOOK}.context.path == '{path}'")
     lab.page.evaluate(f"{NOTEBOOK}.close()")
     lab.page.wait_for_function(f"{NOTEBOOK}?.context?.path == '{run.FIRST_CHAPTER}'")
+
+
+def test_coming_back_keeps_the_picture_and_says_what_to_run(lab):
+    """This test comes last, since it restarts the kernel that the others share."""
+    page, advice = lab.page, "Run All Above Selected Cell"
+    widget = 'explore(lambda n: token_strip(["a"] * n), alt="Letters.", n=slider([1, 2]))'
+    first, stub = code_cells(CHAPTERS[0])[0], code_cells(CHAPTERS[0], "exercise")[0]
+    lab.run([new_code_cell(source) for source in (first.source, stub.source, widget)])
+    page.evaluate(f"{NOTEBOOK}.context.save()")
+    cells = page.locator(".jp-Notebook:visible .jp-CodeCell")
+    exercise, figure = cells.nth(2), cells.nth(3)
+    expect(figure.get_by_text(advice)).to_be_hidden()
+    move(figure.locator(".control"))  # saving has left the live widget alone
+    expect(figure.locator(".widget-readout")).to_have_text("2")
+
+    page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
+    expect(figure.get_by_text(advice)).to_be_visible()
+    expect(figure.get_by_role("slider")).to_be_hidden()
+    expect(figure.locator("img")).to_be_visible()
+
+    def run_cell(index, command="notebook:run-cell"):
+        page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {index}")
+        page.evaluate(f"window.jupyterapp.commands.execute('{command}')")
+
+    run_cell(2)
+    expect(exercise).to_contain_text("If an earlier cell defines check")
+    expect(exercise).to_contain_text(advice)
+
+    page.evaluate(f"{NOTEBOOK}.context.save()")
+    page.reload()
+    page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.status == 'idle'")
+    expect(figure.get_by_text("This is a saved picture")).to_be_visible()
+    expect(figure.locator("img")).to_be_visible()
+    expect(page.get_by_text("model not found")).to_have_count(0)
+
+    # The advice names a real entry of the menu, and following it is enough.
+    page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = 3")
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name=advice).click()
+    run_cell(3)
+    lab.settle()
+    expect(exercise).to_contain_text("not written yet")
+    expect(figure.get_by_role("slider")).to_be_visible()

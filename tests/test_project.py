@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from classroom.__main__ import main
 from tutorial_code import minimal
 from tutorial_code.teaching.project import STAGES, Report, checkpoints, inputs, judge, judging
-from tutorial_code.teaching.project.__main__ import main
 from tutorial_code.teaching.project.answer import Answer
 from tutorial_code.teaching.project.failure import Failure
 from tutorial_code.teaching.project.reference import right_logits
@@ -379,13 +379,13 @@ def test_what_is_no_python_file_is_refused(tmp_path, capsys, name, content, phra
         (tmp_path / name).write_bytes(content)
     assert judge(tmp_path / name) == Report([], LOGITS)
     assert phrase in capsys.readouterr().out
-    assert main([str(tmp_path / name)]) == 1
+    assert main(["check", str(tmp_path / name)]) == 1
 
 
-@pytest.mark.parametrize("arguments", [[], ["a.py", "b.py"]])
+@pytest.mark.parametrize("arguments", [[], ["a.py", "--seconds", "0"]])
 def test_a_usage_error_is_no_success(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(["check", *arguments])
     assert "usage: python3 run.py check" in capsys.readouterr().err
 
 
@@ -395,7 +395,7 @@ def test_a_right_answer_in_another_style_passes_from_the_command_line(tmp_path):
     (tmp_path / "mine.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "beside.py").write_text("import json")
     (tmp_path / "random.py").write_text("1 / 0")
-    command = [sys.executable, "-P", "-m", "tutorial_code.teaching.project", "mine.py"]
+    command = [sys.executable, "-P", "-m", "classroom", "check", "mine.py"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
@@ -440,7 +440,7 @@ def test_ctrl_c_leaves_no_child_behind(tmp_path, monkeypatch):
 
     monkeypatch.setattr(judging.Listener, "verdict", interrupt)
     (tmp_path / "mine.py").write_text("while True: pass")
-    assert main([str(tmp_path / "mine.py")]) == 130
+    assert main(["check", str(tmp_path / "mine.py")]) == 130
     assert [child.is_running() for child in started] == [False]
 
 

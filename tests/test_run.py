@@ -73,9 +73,9 @@ def test_the_first_start_installs_fetches_and_opens_chapter_0(machine, capsys):
     assert torch == "-m pip install torch==2.13.0+cpu"
     assert "torch==2.13.0+cpu transformers==5.27.1 -e .[notebooks,dev]" in packages
     assert "download_missing_models" in machine.steps[-1]
-    assert machine.started[:3] == [str(run.venv_python()), "-m", "jupyterlab"]
+    assert machine.started[:3] == [str(run.venv_python()), "-m", "classroom.lab"]
     assert "--ip=127.0.0.1" in machine.started
-    assert "--LabApp.default_url=/lab/tree/notebooks/00_the_loop.ipynb" in machine.started
+    assert "--LabApp.default_url=/lab/tree/my_notebooks/00_the_loop.ipynb" in machine.started
     assert not any("token" in argument for argument in machine.started)
     assert capsys.readouterr().out == ""
 
@@ -201,9 +201,17 @@ def test_commands_pass_their_arguments_on(machine, name, module, needs_models):
 
 def test_check_fetches_the_models_and_starts_the_judge_where_the_user_stands(machine):
     assert machine.run("check", "my answer.py") == 0
-    assert machine.started[1:] == ["-P", "-m", "tutorial_code.teaching.project", "my answer.py"]
+    assert machine.started[1:] == ["-P", "-m", "classroom", "check", "my answer.py"]
     assert "download_missing_models" in machine.steps[-1]
     assert machine.folder == Path.cwd() != run.ROOT
+
+
+@pytest.mark.parametrize("arguments", [["update"], ["reset", "3"], ["handout", "class"]])
+def test_working_on_files_needs_no_model(machine, arguments):
+    assert machine.run(*arguments) == 0
+    assert machine.started[1:] == ["-P", "-m", "classroom", *arguments]
+    assert not any("download_missing_models" in step for step in machine.steps)
+    assert machine.folder == Path.cwd()
 
 
 def test_the_help_names_every_command(machine, capsys):
@@ -239,6 +247,7 @@ def test_the_book_is_built_by_mdbook_or_says_how_to_get_it(machine, monkeypatch,
     [
         (["tset"], [], "unknown command 'tset'"),
         (["check"], [], "run.py check mine.py"),
+        (["reset"], [], "run.py reset 3"),
         (["--torch-build", "cuda"], [], "cu130, not 'cuda'"),
         (["--torch-build"], [], "cu130, not ''"),
         ([], ["pip show", "ensurepip"], "python3-venv"),

@@ -1,0 +1,119 @@
+"""The reader's working copies in my_notebooks/. Nothing that they wrote is ever deleted."""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from nbformat import NotebookNode
+
+from . import COURSE, MINE, ROOT, Refusal
+from .carrying import Carried, carry_over
+from .notebook_files import chapter_for_reader, course_files, read, write
+from .origin import HANDOUT, is_behind, is_edited, note_origin
+
+RELOAD = "If JupyterLab has it open, choose File > Reload Notebook from Disk before you save."
+
+
+def follow_course(tell: Callable[[str], None], *, carry: bool = False) -> bool:
+    """Make the missing copies and renew the unedited ones. With `carry`, renew the others too.
+
+    Returns whether every chapter could be dealt with.
+    """
+    whole = True
+    for name in course_files():
+        try:
+            for message in _follow(name, carry):
+                tell(message)
+        except (Refusal, OSError) as error:
+            tell(str(error))
+            whole = False
+    # The chapters link to these pages, and the pages must link back to the copies.
+    for name in course_files("*.md"):
+        page = MINE / name
+        if page.exists() and page.read_bytes() != (COURSE / name).read_bytes():
+            tell(f"{_shown(page)} follows the course. The old one is {_keep(page)}")
+        shutil.copyfile(COURSE / name, page)
+    return whole
+
+
+def _follow(name: Path, carry: bool) -> Iterator[str]:
+    path, chapter = MINE / name, note_origin(chapter_for_reader(name))
+    if not path.exists():
+        write(chapter, path)
+        return
+    copy = _read_copy(path)
+    if copy.metadata.get(HANDOUT) or not is_behind(copy, chapter):
+        return
+    if not is_edited(copy, chapter):
+        write(chapter, path)
+        yield f"{_shown(path)} had no edits, and is now the newer chapter"
+    elif not carry:
+        yield (
+            f"there is a newer chapter than your {_shown(path)}. "
+            "`python3 run.py update` carries your answers over to it"
+        )
+    else:
+        carried = carry_over(copy, chapter)
+        kept = _keep(path)
+        write(chapter, path)
+        yield "\n  ".join([f"{_shown(path)} is now the newer chapter.", *_account(carried, kept)])
+
+
+def _read_copy(path: Path) -> NotebookNode:
+    try:
+        return read(path)
+    except Refusal as error:
+        raise Refusal(
+            f"{_shown(path)} is left as it is, as {error}. "
+            f"`python3 run.py reset {path.stem}` sets it aside and starts afresh"
+        ) from error
+
+
+def _account(carried: Carried, kept: str) -> Iterator[str]:
+    yield f"Answers carried over: {', '.join(carried.answers) or 'none'}."
+    if carried.other_cells:
+        yield f"Other cells of yours, in their places: {carried.other_cells}."
+    if carried.at_the_end:
+        yield f'Cells now at the end, under "From your earlier copy": {carried.at_the_end}.'
+    if carried.left_behind is None:
+        yield "If you changed the course's own cells, those changes are only in the old copy."
+    elif carried.left_behind:
+        yield f"Cells that the course changed too, left in the old copy: {carried.left_behind}."
+    yield f"The old copy is {kept}"
+
+
+def reset(words: str, tell: Callable[[str], None]) -> None:
+    """Start afresh the chapter that `words` names, such as 3, primer 1 or project."""
+    name = _find(words)
+    path, chapter = MINE / name, note_origin(chapter_for_reader(name))
+    kept = f"\n  The old copy is {_keep(path)}\n  {RELOAD}" if path.exists() else ""
+    write(chapter, path)
+    tell(f"{_shown(path)} starts afresh.{kept}")
+
+
+def _find(words: str) -> Path:
+    def parts(text: str) -> list[str]:
+        return [part.lstrip("0") for part in re.findall(r"[a-z]+|\d+", text.lower())]
+
+    wanted = parts(Path(words).name.removesuffix(".ipynb").removeprefix("chapter"))
+    found = [name for name in course_files() if parts(name.stem)[: len(wanted)] == wanted]
+    if not wanted or len(found) != 1:
+        choices = ", ".join(name.stem for name in found or course_files())
+        raise Refusal(f"{words!r} does not name one chapter. Give the start of one of: {choices}")
+    return found[0]
+
+
+def _keep(path: Path) -> str:
+    """Copy a file into my_notebooks/old/ under a name that is not taken, and say which."""
+    (MINE / "old").mkdir(exist_ok=True)
+    names = (f"{path.stem}.{datetime.now():%Y-%m-%d}.{number}{path.suffix}" for number in count(1))
+    free = next(MINE / "old" / name for name in names if not (MINE / "old" / name).exists())
+    shutil.copy2(path, free)
+    return _shown(free)
+
+
+def _shown(path: Path) -> str:
+    return path.relative_to(ROOT).as_posix()

@@ -1,0 +1,78 @@
+"""Each handout runs from top to bottom on Colab's releases, after the steps in docs/colab.md.
+
+COLAB_PYTHON may name a Python that has those releases. Otherwise they are installed over ours.
+"""
+
+import os
+import re
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import nbformat
+import pytest
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
+
+from book.archive import ARCHIVE, TOP_FOLDER, archive
+from classroom.handout import write_handout
+from tests.course import ROOT, code_cells, each_notebook
+
+PINS = ROOT / "tests/slow/colab.txt"
+STEPS = re.search(r"(?s)```ipython\n(.*?)```", (ROOT / "docs/colab.md").read_text("utf-8"))[1]
+AFTERWARDS = """
+import gc, ipywidgets, transformers, tutorial_code
+assert f"transformers=={transformers.__version__}" in PINS
+assert f"ipywidgets=={ipywidgets.__version__}" in PINS
+assert "site-packages" in tutorial_code.__file__
+
+panels = [each for each in gc.get_objects() if type(each) is ipywidgets.VBox]
+assert len(panels) == WIDGETS
+for panel in panels:
+    first, *_, problem, picture, _ = panel.children
+    before = picture.value
+    first.index = (first.index + 1) % len(first.options)
+    assert picture.value != before and not problem.value, problem.value
+"""
+
+
+def colab_python(folder):
+    if named := os.environ.get("COLAB_PYTHON"):
+        return named
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))  # torch, above all
+    install = ["-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--requirement", PINS]
+    subprocess.run([folder / "bin/python", *install], check=True)
+    return str(folder / "bin/python")
+
+
+def run(cells, python, folder):
+    class Kernel(AsyncKernelManager):
+        kernel_spec = KernelSpec(argv=[python, "-m", "ipykernel", "-f", "{connection_file}"])
+
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["MPLCONFIGDIR"] = str(folder / ".matplotlib")
+    client = NotebookClient(new_notebook(cells=cells), km=Kernel())
+    client.execute(cwd=str(folder), env=environment, cleanup_kc=True)
+
+
+@pytest.fixture(scope="module")
+def colab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("colab")
+    python = colab_python(folder / "python")
+    (folder / ARCHIVE).write_bytes(archive(ROOT, []))
+    run([new_code_cell(STEPS)], python, folder)
+    write_handout(folder / "handout")
+    return python, folder
+
+
+@each_notebook
+def test_a_handout_runs_on_colabs_releases(colab, chapter):
+    python, folder = colab
+    cells = nbformat.read(folder / "handout" / chapter.relative_to(ROOT / "notebooks"), 4).cells
+    facts = f"PINS, WIDGETS = {PINS.read_text().split()}, {len(code_cells(chapter, 'widget'))}"
+    run([*cells, new_code_cell(facts + AFTERWARDS)], python, folder / TOP_FOLDER / "notebooks")
