@@ -41,7 +41,9 @@ def take_steps(topic: str, steps: list[Step], folder: str, results: Connection) 
     torch.set_num_threads(1)  # On a busy machine, more threads are many times slower.
     module: Any = importlib.import_module(f"tutorial_code.teaching.exercises.{topic}")
     checks, module.check = module.check, NoChecks()
-    importlib.import_module("transformers.generation")  # slow, and not the submission's doing
+    # Every chapter makes this slow import, and the submission's time should not pay for it.
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
+
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     with open(os.devnull, "r+b") as nowhere:
         for stream in (0, 1, 2):

@@ -110,16 +110,19 @@ def _chapter_of(notebook: NotebookNode) -> tuple[str, Path, NotebookNode]:
 def _run(topic: str, steps: list[Step], patience: float) -> dict[str, Verdict]:
     """Take the steps. If one ends or stalls the process, start again without that one."""
     verdicts: dict[str, Verdict] = {}
+    skipped = ""
     while any(step.kind == "answer" for step in steps):
         done, trouble = _attempt(topic, steps, patience, verdicts)
         if trouble:
             fatal = steps.pop(done)
             # The answers that a fatal cell writes share its fate.
-            written = takewhile(lambda step: step.kind == "answer", steps[done:])
+            written = list(takewhile(lambda step: step.kind == "answer", steps[done:]))
             for step in [fatal] if fatal.kind == "answer" else written:
                 verdicts[step.text] = Verdict("wrong", f"✗ {step.text} {trouble}.")
+            if fatal.kind != "answer" and not written:
+                skipped += f"\nA cell that {trouble} was left out: {fatal.text.strip()[:40]!r}"
         steps = [step for step in steps if step.kind != "answer" or step.text not in verdicts]
-    return verdicts
+    return {name: Verdict(each.status, each.message + skipped) for name, each in verdicts.items()}
 
 
 def _attempt(

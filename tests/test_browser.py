@@ -244,7 +244,7 @@ def test_a_link_to_a_file_opens_it_in_jupyterlab(lab, target):
     lab.page.get_by_role("link", name="the file").click()
     path = posixpath.normpath(f"my_notebooks/{target}")
     lab.page.wait_for_function(f"{NOTEBOOK}.context.path == '{path}'")
-    lab.page.evaluate(f"{NOTEBOOK}.close()")
+    lab.page.evaluate(f"{NOTEBOOK}.dispose()")  # closing would ask whether to save
     lab.page.wait_for_function(f"{NOTEBOOK}?.context?.path == '{run.FIRST_CHAPTER}'")
 
 

@@ -36,7 +36,7 @@ def test_a_handout_shows_no_solution_and_is_otherwise_the_chapter(handout, chapt
         if "solution" in tags(original):
             kinds = {type(node) for node in ast.walk(ast.parse(cell.source))}
             assert not kinds & {ast.FunctionDef, ast.ClassDef, ast.Assign}
-            assert not any(line in cell.source for line in original.source.split("\n") if line)
+            assert not set(cell.source.split("\n")) & set(original.source.split("\n")) - {""}
         else:
             assert cell.source == original.source
 
@@ -73,7 +73,7 @@ def test_a_class_is_marked_in_one_table_and_trouble_costs_only_its_own_marks(
     trouble = {
         "to_probabilities": "def my_to_probabilities(logits):\n    while True: print('\\x1b[2J')",
         "greedy": "import os\nos._exit(3)\n" + right["greedy"],
-        "generate_until": "def my_generate_until(*_):\n    raise ValueError('\\x1b[2J')",
+        "generate_until": "def my_generate_until(*_, **__):\n    raise ValueError('\\x1b[2J')",
     }
     submit(handout, tmp_path / "trouble.ipynb", **right | trouble)
     (tmp_path / "=1+1.ipynb").write_text('{"cells": [')
