@@ -10,8 +10,14 @@ from nbformat import NotebookNode
 
 from . import BookError
 from .prose import fenced
+from .widget import widget_markup
 
-WIDGET_NOTE = "A picture of a widget. Run the notebook to move its controls."
+WIDGET_NOTE = "The book has a stored picture for each setting. The notebook lets you change more."
+HOW_TO_RUN = (
+    "It runs inside the project: unpack `tutorial-code.zip`, and run `python3 run.py` in its "
+    "folder. That opens your copies of all the chapters in `my_notebooks/`, where a downloaded "
+    "notebook can go too. [Installing](../docs/install.md) has the details."
+)
 EXERCISE_TAGS = {"exercise", "solution", "choice"}
 
 
@@ -34,8 +40,8 @@ def notebook_markdown(path: Path, prose: Callable[[str], str]) -> str:
             if EXERCISE_TAGS.isdisjoint(tags):  # their outputs speak of an answer that is not here
                 blocks += [_output(output, "widget" in tags) for output in cell.outputs]
     title, _, rest = "\n\n".join(blocks).partition("\n")
-    download = f'<p class="download"><a href="{path.name}" download>Download this notebook</a></p>'
-    return f"{title}\n\n{download}\n\n{rest}\n"
+    download = f'<a href="{path.name}" download>Download this notebook</a>. {prose(HOW_TO_RUN)}'
+    return f'{title}\n\n<div class="download">\n\n{download}\n\n</div>\n\n{rest}\n'
 
 
 def _fold_label(source: str, tags: list[str]) -> str | None:
@@ -51,6 +57,10 @@ def _output(output: NotebookNode, is_widget: bool) -> str:
     data = output.get("data", {})
     if "image/png" in data:
         markup = _figure(data["image/png"], output.metadata.get("image/png", {}), is_widget)
+        if is_widget:
+            if "explore" not in output.metadata:
+                raise BookError("a widget has no stored pictures: run `python3 run.py notebooks`")
+            markup = widget_markup(markup, output.metadata["explore"])
     elif "text/html" in data:
         markup = f'<div class="output">{data["text/html"]}</div>'
     else:
