@@ -14,15 +14,14 @@ def defined_names(cell: NotebookNode) -> set[str]:
     return {defined or assigned for defined, assigned in found}
 
 
+def answer_names(cell: NotebookNode) -> list[str]:
+    return sorted(name for name in defined_names(cell) if re.match(r"my_|My[A-Z]", name))
+
+
 def stubs(chapter: NotebookNode) -> dict[str, NotebookNode]:
     """The exercise cells of one of the course's own notebooks, by the name of the answer."""
-    return {
-        name: cell
-        for cell in chapter.cells
-        if "exercise" in tags(cell)
-        for name in sorted(defined_names(cell))
-        if re.match(r"my_|My[A-Z]", name)
-    }
+    cells = [cell for cell in chapter.cells if "exercise" in tags(cell)]
+    return {name: cell for cell in cells for name in answer_names(cell)}
 
 
 def is_blank_stub(cell: NotebookNode) -> bool:
@@ -42,7 +41,11 @@ def rename_released_answers(notebook: NotebookNode) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "code" and ("exercise" in tags(cell) or not is_released_cell(cell)):
             for name in names:
-                cell.source = re.sub(rf"(?<![\w.]){name}\b", f"my_{name}", cell.source)
+                cell.source = rename(cell.source, name, f"my_{name}")
+
+
+def rename(code: str, name: str, new_name: str) -> str:
+    return re.sub(rf"(?<![\w.]){name}\b", new_name, code)
 
 
 def is_released_cell(cell: NotebookNode) -> bool:

@@ -1,15 +1,13 @@
 """Carry what a reader wrote in an old copy of a chapter over to the newer chapter."""
 
-import ast
-import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
-from .answers import defined_names, is_blank_stub, is_released_cell, rename_released_answers, stubs
+from .answers import answer_names, is_blank_stub, is_released_cell, rename_released_answers, stubs
+from .needs import add_what_is_missing
 from .notebook_files import tags
 from .origin import course_digests, digest, origin, written_cells
 
@@ -46,14 +44,14 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
     theirs: list[NotebookNode] = []
 
     for cell in written_cells(old):
-        name = next((name for name in exercises if name in defined_names(cell)), None)
+        name = next((name for name in exercises if name in answer_names(cell)), None)
         place = by_id.get(exercises[name].id if name else cell.id)
         is_courses = cell.id in (made_from or today) or is_released_cell(cell)
         if digest(cell) in unchanged or is_blank_stub(cell):
             pass
         elif name and name not in carried.answers:
             carried.answers.append(name)
-            theirs.append(_overwrite(exercises[name], _with_check(cell.source, name)))
+            theirs.append(_overwrite(exercises[name], _with_check(cell)))
         elif name or not is_courses:
             theirs.append(_copy(cell))
             (after[last_place] if last_place else waiting).append(theirs[-1])
@@ -62,7 +60,7 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
             carried.other_cells += 1
             theirs.append(_overwrite(place, cell.source))
         elif "exercise" in tags(cell):
-            theirs.append(_copy(cell))
+            theirs.append(new_code_cell(_with_check(cell)))
             waiting, place = [*waiting, theirs[-1]], None
         elif carried.left_behind is not None:
             carried.left_behind += 1
@@ -75,13 +73,14 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
     carried.at_the_end = len(tail)
     new.cells = [each for cell in new.cells for each in (*before[cell.id], cell, *after[cell.id])]
     new.cells += [new_markdown_cell(TAIL), *tail] if tail else []
-    _add_missing_imports(old, new, {cell.id for cell in theirs})
+    add_what_is_missing(old, new, {cell.id for cell in theirs})
     return carried
 
 
-def _with_check(source: str, name: str) -> str:
+def _with_check(cell: NotebookNode) -> str:
     """An answer that was pasted over its stub has lost the line that checks it."""
-    return source if "check(" in source else f"{source.rstrip()}\n\n\ncheck({name})"
+    checks = [] if "check(" in cell.source else [f"check({name})" for name in answer_names(cell)]
+    return "\n\n\n".join([cell.source.rstrip(), *checks])
 
 
 def _overwrite(cell: NotebookNode, source: str) -> NotebookNode:
@@ -96,27 +95,3 @@ def _copy(cell: NotebookNode) -> NotebookNode:
     if cell.cell_type == "code":
         return new_code_cell(cell.source)
     return NotebookNode(cell, id=new_markdown_cell().id)
-
-
-def _add_missing_imports(old: NotebookNode, new: NotebookNode, theirs: set[str]) -> None:
-    """The reader's code may lean on an import that only the old copy made."""
-    known = {name: line for cell in old.cells for name, line in _imports(cell).items()}
-    for cell in new.cells:
-        for name in [*_imports(cell), *defined_names(cell)]:
-            known.pop(name, None)
-        if cell.id in theirs and cell.cell_type == "code":
-            used = [name for name in known if re.search(rf"(?<![\w.]){name}\b", cell.source)]
-            if used:
-                cell.source = "\n".join([*map(known.pop, used), "", "", cell.source])
-
-
-def _imports(cell: NotebookNode) -> dict[str, str]:
-    """For each name that a cell imports, a line that imports that name alone."""
-    lines = {}
-    with suppress(SyntaxError, ValueError):
-        for node in ast.parse(cell.source).body if cell.cell_type == "code" else []:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in [each for each in node.names if each.name != "*"]:
-                    node.names = [alias]
-                    lines[alias.asname or alias.name.partition(".")[0]] = ast.unparse(node)
-    return lines

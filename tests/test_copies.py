@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 import nbformat
 import pytest
+import torch
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from classroom.copies import _find, follow_course
@@ -162,7 +163,25 @@ def test_update_keeps_the_readers_other_work_in_its_place(reader):
         "\n\n\ncheck(my_greedy)"
     )
     assert now[-2].startswith("## From your earlier copy")
-    assert now[-1] == "def my_text_log_probability(): 1"
+    assert now[-1] == "def my_text_log_probability(): 1\n\n\ncheck(my_text_log_probability)"
+
+
+def test_a_helper_that_the_course_has_dropped_or_changed_comes_with_the_answer(reader):
+    with editing(reader.copy) as notebook:
+        answer = "def my_greedy(model, ids, n):\n    return next_logits(model, ids), NAME"
+        cell_with(notebook, "def my_greedy").source = answer
+
+    def rework(notebook):
+        cell_with(notebook, "def next_logits").source = "def next_logits(ids): return 'new'"
+        cell_with(notebook, "NAME = ").source = "pass"
+
+    reader.pull(rework)
+    classroom(reader.clone, "update")
+    namespace = {"torch": torch, "check": id}
+    exec(cell_with(nbformat.read(reader.copy, 4), "def my_greedy").source, namespace)
+    logits, name = namespace["my_greedy"](lambda ids, positions: ids, [5, 6], 1)
+    assert logits == 6 and "SmolLM2" in name
+    assert "next_logits" not in namespace
 
 
 def test_an_answer_from_the_tracked_notebook_survives_git_restore(reader):

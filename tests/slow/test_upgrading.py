@@ -10,6 +10,7 @@ import pytest
 from classroom.marking import mark
 from tests.clones import commit_course, editing, git, sources
 from tests.course import ROOT, tags
+from tests.test_exercises import namespace_after
 
 RELEASE = "8d0571b"
 PAGE = (ROOT / "docs/your-work.md").read_text(encoding="utf-8")
@@ -28,7 +29,7 @@ def answer_everything(path):
 
 
 @pytest.mark.parametrize("stashed", [False, True])
-def test_every_released_answer_arrives_and_is_still_right(tmp_path, stashed):
+def test_every_released_answer_arrives_and_is_still_right(tmp_path, capsys, stashed):
     upstream, clone = tmp_path / "upstream", tmp_path / "clone"
     git(tmp_path, "clone", "--quiet", ROOT, upstream)
     git(upstream, "checkout", "--quiet", "-B", "course", RELEASE)
@@ -53,10 +54,18 @@ def test_every_released_answer_arrives_and_is_still_right(tmp_path, stashed):
         [old] = (clone / "my_notebooks/old").glob(f"{copy.stem}.*")
         assert old.read_bytes() == before[name]
         nbformat.validate(nbformat.read(copy, 4))
-        mine = [
-            source for source in sources(copy) if source not in sources(ROOT / "notebooks" / name)
-        ]
-        assert {f"check(my_{x})" for x in answers} <= {each.splitlines()[-1] for each in mine}
-        if not stashed:
-            marks = {answer: verdict.status for answer, verdict in mark(copy, 60).verdicts.items()}
-            assert marks == {x: "right" if x[3:] in answers else "untouched" for x in marks}, name
+        namespace = namespace_after(copy, len(sources(copy)) - 1)
+        for answer in answers:
+            [source] = [each for each in sources(copy) if each.endswith(f"check(my_{answer})")]
+            capsys.readouterr()
+            exec(source, namespace)
+            assert capsys.readouterr().out == f"✓ my_{answer} is right.\n"
+
+
+def test_a_released_chapter_can_be_handed_in_as_it_is(tmp_path):
+    path = tmp_path / "saved.ipynb"
+    path.write_text(git(ROOT, "show", f"{RELEASE}:notebooks/00_the_loop.ipynb").stdout, "utf-8")
+    assert {verdict.status for verdict in mark(path, 60).verdicts.values()} == {"untouched"}
+    answer_everything(path)
+    statuses = [verdict.status for verdict in mark(path, 60).verdicts.values()]
+    assert statuses == ["right", "untouched", "right", "right"]  # my_greedy was not yet set

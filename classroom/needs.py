@@ -1,0 +1,79 @@
+"""A reader's code may lean on an import or a helper that only the old copy had. Bring it along."""
+
+import ast
+import symtable
+from collections.abc import Iterator
+from contextlib import suppress
+
+from nbformat import NotebookNode
+
+from .answers import defined_names, rename
+
+
+def add_what_is_missing(old: NotebookNode, new: NotebookNode, readers_cells: set[str]) -> None:
+    """Put it at the top of the first of the reader's cells, given by id, that needs it."""
+    before, now = _parameters(old), _parameters(new)
+    changed = {name for name, was in before.items() if now.get(name, was)[: len(was)] != was}
+
+    def renamed(code: str) -> str:
+        """Where the course has changed a function's parameters, the old one comes as earlier_x."""
+        for name in changed.intersection(_global_names(code)):
+            code = rename(code, name, f"earlier_{name}")
+        return code
+
+    missing = {
+        f"earlier_{name}" if name in changed else name: renamed(code)
+        for cell in old.cells
+        for name, code in _definitions(cell)
+    }
+
+    def needed_by(code: str) -> list[str]:
+        found = [missing.pop(name) for name in _global_names(code) if name in missing]
+        return [each for piece in found for each in (*needed_by(piece), piece)]
+
+    for cell in new.cells:
+        for name in {*dict(_definitions(cell)), *defined_names(cell)}:
+            missing.pop(name, None)
+        if cell.id in readers_cells and cell.cell_type == "code":
+            code = renamed(cell.source)
+            cell.source = "\n\n\n".join([*needed_by(code), code])
+
+
+def _parameters(notebook: NotebookNode) -> dict[str, list[str]]:
+    """Those of each function of the course's. x is the name under which course_x is used."""
+    return {
+        node.name.removeprefix("course_"): [parameter.arg for parameter in node.args.args]
+        for cell in notebook.cells
+        for node in _statements(cell)
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("my_")
+    }
+
+
+def _statements(cell: NotebookNode) -> list[ast.stmt]:
+    with suppress(SyntaxError, ValueError):
+        return ast.parse(cell.source).body if cell.cell_type == "code" else []
+    return []
+
+
+def _definitions(cell: NotebookNode) -> Iterator[tuple[str, str]]:
+    """Each import, function, class and constant of a cell: its name, and code that makes it."""
+    for node in _statements(cell):
+        match node:
+            case ast.Import() | ast.ImportFrom():
+                for alias in list(node.names):
+                    node.names = [alias]
+                    yield alias.asname or alias.name.partition(".")[0], ast.unparse(node)
+            case ast.FunctionDef() | ast.ClassDef():
+                yield node.name, ast.unparse(node)
+            case ast.Assign(targets=[ast.Name(name)]) if name.isupper():
+                yield name, ast.unparse(node)
+
+
+def _global_names(code: str) -> list[str]:
+    names: set[str] = set()
+    with suppress(SyntaxError, ValueError):
+        tables = [symtable.symtable(code, "a cell", "exec")]
+        for table in tables:  # grows as inner scopes are found
+            names |= {each.get_name() for each in table.get_symbols() if each.is_global()}
+            tables += table.get_children()
+    return sorted(names)
