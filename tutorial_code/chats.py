@@ -1,20 +1,28 @@
 """Chat templates: from messages to ids, and which token ends the assistant's turn."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
-from .checks import warn
+from .checks import check_int, warn
 from .tokenising import Tokenizer, tokenise
 
 Messages = Sequence[Mapping[str, Any]]
 
 
 def chat_prompt(
-    tokenizer: Tokenizer, text_or_messages: str | Messages, **template_options: Any
+    tokenizer: Tokenizer,
+    text_or_messages: str | Messages,
+    *,
+    max_tokens: int | None = None,
+    **template_options: Any,
 ) -> list[int]:
-    """The ids of a chat, ending where the assistant's answer begins. A string is one user turn."""
+    """The ids of a chat, ending where the assistant's answer begins. A string is one user turn.
+
+    If there would be more than `max_tokens` ids, the oldest turns are left out.
+    """
     if not getattr(tokenizer, "chat_template", None) and "chat_template" not in template_options:
         name = getattr(tokenizer, "name_or_path", tokenizer)
         raise ValueError(f"the tokenizer of {name!r} has no chat template")
@@ -26,6 +34,13 @@ def chat_prompt(
     template_options.setdefault(
         "add_generation_prompt", not template_options.get("continue_final_message")
     )
+
+    def size(some: Messages) -> int:
+        text = _render(tokenizer, some, template_options)
+        return len(tokenise("the chat", text, tokenizer, special=False))
+
+    if max_tokens is not None and size(messages) > check_int("max_tokens", max_tokens, 1):
+        messages = _drop_old_turns(list(messages), size, max_tokens)
     text = _render(tokenizer, messages, template_options)
 
     # A template skips what it does not know. So see whether the text is the same without each.
@@ -51,6 +66,50 @@ def turn_end_ids(tokenizer: Tokenizer) -> list[int]:
         if tokenizer.decode(first) and not tokenizer.decode(first, skip_special_tokens=True):
             ids += first
     return ids
+
+
+def _drop_old_turns(
+    messages: list[Mapping[str, Any]], size: Callable[[Messages], int], max_tokens: int
+) -> Messages:
+    """The system prompt, and the latest turns of a chat that is too long (chapter 10).
+
+    Whenever the cut moves, a kept cache loses all that follows the system prompt. So we cut only at
+    marks, which lie half the room apart and stay where they are as the chat grows.
+    """
+    starts = _turn_starts(messages)
+    system = messages[: starts[0]]
+    if (least := size(system + messages[starts[-1] :])) > max_tokens:
+        raise ValueError(
+            f"the last turn of the chat, with the system prompt, takes {least} tokens, "
+            f"which is more than max_tokens={max_tokens}"
+        )
+    spacing = max(1, (max_tokens - size([*system, {"role": "user", "content": ""}])) // 2)
+    marks, total = [starts[0]], 0
+    for start, end in pairwise(starts):
+        # With the next message after it, since a template may write an old turn differently.
+        tokens = size(messages[start : end + 1]) - size(messages[end : end + 1])
+        if (total + tokens) // spacing > total // spacing:
+            marks.append(start)
+        total += tokens
+
+    cut = starts[-1]
+    # If even the last mark is too early, as before a long message, any turn after it will do.
+    for start in reversed([*marks, *(start for start in starts if start > marks[-1])]):
+        if size(system + messages[start:]) > max_tokens:
+            break
+        cut = start
+    return system + messages[cut:]
+
+
+def _turn_starts(messages: Messages) -> list[int]:
+    """After the system prompt, each user message starts a turn, unless a tool call is open."""
+    roles = [*(message.get("role") for message in messages), None]
+    first = next(i for i, role in enumerate(roles) if role not in ("system", "developer"))
+    return [first] + [
+        i
+        for i in range(first + 1, len(messages))
+        if roles[i] == "user" and roles[i + 1] != "tool" and not messages[i - 1].get("tool_calls")
+    ]
 
 
 def _render(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]) -> str:
