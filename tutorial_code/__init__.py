@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .prefix import prefill as prefill
     from .results import Completion as Completion
     from .results import Event as Event
+    from .results import logprob_tensor as logprob_tensor
     from .results import to_tensors as to_tensors
     from .runner import decode_step as decode_step
     from .sampling import Sampling as Sampling
@@ -55,6 +56,7 @@ _HOMES = {
     "hf_generate": "hf_bridge",
     "hf_loop": "hf_bridge",
     "load": "models.loading",
+    "logprob_tensor": "results",
     "prefill": "prefix",
     "reference_attention": "models.attention",
     "score": "scoring",

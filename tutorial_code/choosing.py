@@ -27,7 +27,8 @@ def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
         edits_logits = options.processors or len(row.token_ids) < options.min_new_tokens
         takes_best = options.sampling == GREEDY and not edits_logits
         if takes_best and not math.isnan(best_logprobs[place]):  # for a NaN, `else` raises an error
-            yield row, Choice(best_ids[place], best_logprobs[place], sampled_logprob=0.0)
+            top = _top_logprobs(row, logprobs[place]) if options.top_logprobs else {}
+            yield row, Choice(best_ids[place], best_logprobs[place], 0.0, top)
         else:
             # One row at a time, since its filters then work on a shortlist of the vocabulary.
             token_ids, probs = candidates(row, logits[place])
@@ -51,7 +52,7 @@ def candidates(row: Row, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def penalised(row: Row, logits: Tensor, guesses: Sequence[int] = ()) -> Tensor:
-    """Logits [V] after the row's penalties, which count any guessed tokens as its own."""
+    """Logits [V] after the row's bias and penalties, which count any guessed tokens as its own."""
     sampling = row.options.sampling
     if type(sampling) is not Sampling:  # a subclass may have rules of its own, which read lists
         return sampling.penalise(logits, row.prompt_ids, [*row.token_ids, *guesses])
@@ -59,7 +60,7 @@ def penalised(row: Row, logits: Tensor, guesses: Sequence[int] = ()) -> Tensor:
         sampling.repetition_penalty == 1
         and sampling.frequency_penalty == sampling.presence_penalty == 0
     ):
-        return logits.float()
+        return sampling.penalise(logits)  # a bias needs no history
     prompt, new = row.history()
     return sampling.penalise(logits, prompt, torch.cat([new, new.new_tensor(guesses)]))
 
@@ -74,4 +75,10 @@ def as_choice(row: Row, token_id: int, prob: float, logprobs: Tensor) -> Choice:
     logprob = float(logprobs[token_id])
     if math.isnan(logprob):
         raise ValueError(f"row {row.index}: the model's logits contain NaN or infinity")
-    return Choice(token_id, logprob, math.log(prob))
+    top = _top_logprobs(row, logprobs) if row.options.top_logprobs else {}
+    return Choice(token_id, logprob, math.log(prob), top)
+
+
+def _top_logprobs(row: Row, logprobs: Tensor) -> dict[int, float]:
+    values, token_ids = logprobs.topk(row.options.top_logprobs)
+    return dict(zip(token_ids.tolist(), values.tolist(), strict=True))

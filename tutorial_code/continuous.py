@@ -13,7 +13,7 @@ from .options import Options
 from .paged_cache import PagedCache, PagePool, pages_needed
 from .prompts import Prompt, Prompts, encode, split_prompts
 from .results import Completion, Event, collect
-from .rows import Row
+from .rows import Row, rows_of_prompt
 from .runner import Runner
 from .trace import Trace
 
@@ -38,7 +38,8 @@ def generate_continuous(
             gives up its pages and is computed again later. None lets the cache grow as needed.
         page_size: tokens per page. Rows share the full pages that their prompts have in common.
         prefill_chunk: the most prompt tokens to read between two decode steps.
-        options: `generate`'s tokenizer, length, sampling, stop and processor arguments.
+        options: `generate`'s tokenizer, length, sampling, stop and processor arguments, `n` and
+            `top_logprobs`.
     """
     events = stream_continuous(
         model,
@@ -88,14 +89,15 @@ def stream_continuous(
         index = -1
         for index, prompt in enumerate(given):
             ids = encode(f"prompt {index}", prompt, runner.model, checked.tokenizer)
-            row = Row(index, ids, checked.of_prompt(index, ids))
+            row, *twins = rows_of_prompt(index, ids, checked)
             runner.require_cache(f"prompt {index}: continuous batching", row.max_length - 1)
             if cache_tokens is not None and row.max_length > cache_tokens:
+                why = ", which max_new_tokens=None allows," if row.options.open_ended else ""
                 raise ValueError(
                     f"prompt {index}: {len(ids)} prompt tokens and {row.options.max_new_tokens} "
-                    f"new tokens can never fit in cache_tokens={cache_tokens}"
+                    f"new tokens{why} can never fit in cache_tokens={cache_tokens}"
                 )
-            yield row
+            yield from (row, *twins)
         checked.check_count(index + 1)
 
     rows = arrivals() if lazy else iter(list(arrivals()))
@@ -156,9 +158,13 @@ class Scheduler:
 
     def _admit_and_prefill(self) -> Iterator[Event]:
         """Seat waiting rows, and read up to a chunk of their prompts."""
-        budget, counts = self.runner.chunk, {}
+        budget, counts, twins = self.runner.chunk, {}, {}
         while budget > 0:
-            if self.running and (request := self.running[-1]).unread and request not in counts:
+            request = self.running[-1] if self.running else None
+            if request and request.unread and request not in counts and request not in twins:
+                if twin := self._twin_with_last_page(request):
+                    twins[request] = twin
+                    continue
                 counts[request] = min(budget, request.unread)
                 budget -= counts[request]
                 # The next row may share these pages already. It is read in a later call or in the
@@ -184,6 +190,19 @@ class Scheduler:
             self.runner.feed(sequences, self._cache(batch), trace_as_prefill=True, together=True)
             for request in batch:
                 request.held += counts[request]
+        for request, twin in twins.items():  # only now is the twin sure to have its keys
+            page = request.held // self.pool.page_size
+            self.pool.copy_into([request.table[page]], [twin.table[page]])
+            self.runner.recorder.trace.tokens_shared += request.unread
+            request.held += request.unread
+
+    def _twin_with_last_page(self, request: Request) -> Request | None:
+        """With `n`, rows share their prompt's full pages, and can copy the one that follows."""
+        size = self.pool.page_size
+        if request.row.token_ids or request.held % size + request.unread >= size:
+            return None
+        number = request.row.prompt_number
+        return next((r for r in self.running[:-1] if r.row.prompt_number == number), None)
 
     def _decode(self) -> Iterator[Event]:
         ready = {request.row: request for request in self.running if not request.unread}

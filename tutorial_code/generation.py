@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from .choosing import choose
-from .options import Options, Samplings
+from .grouped_cache import GroupedCache
+from .options import Limits, Options, Processors, Samplings, Stops
 from .prefix import Prefix, copy_prefix, encode_with_prefix
-from .processors import LogitsProcessor
 from .prompts import Prompts, Tokenizer
 from .results import Completion, Event, collect
-from .rows import Row
+from .rows import Row, length_limit, rows_of_prompt
 from .runner import Runner
 from .trace import Trace
 
@@ -25,38 +25,44 @@ def generate(
     prompts: Prompts,
     *,
     tokenizer: Tokenizer = None,
-    max_new_tokens: int | Sequence[int] = 64,
+    max_new_tokens: Limits = 64,
     min_new_tokens: int | Sequence[int] = 0,
     sampling: Samplings = None,
+    n: int = 1,
+    top_logprobs: int = 0,
     stop_ids: Iterable[int] = (),
-    stop: str | Sequence[str] = (),
+    stop: Stops = (),
     ignore_eos: bool = False,
     skip_special_tokens: bool = True,
     prefix: Prefix | None = None,
     attention_mask: Tensor | None = None,
-    logits_processors: Sequence[LogitsProcessor] = (),
+    logits_processors: Processors = (),
     use_cache: bool = True,
     shrink: bool = True,
     prefill_chunk: int = 512,
     trace: Trace | None = None,
 ) -> list[Completion]:
-    """Continue each prompt. Returns one `Completion` per prompt, in their order.
+    """Continue each prompt. Returns `n` completions for each, in one list, in the prompts' order.
 
     Args:
         model: from `load`, a transformers causal LM, or one that fits `models/protocol.py`.
         prompts: a string, a list of ids, a list of either, a tensor, or a tokenizer's output.
         tokenizer: needed for text in, text out and stop strings.
-        max_new_tokens: one number, or a list with one per prompt.
+        max_new_tokens: one number, or a list with one per prompt. None runs to a stop or to the
+            end of the context.
         min_new_tokens: likewise. No stop can fall on any of a row's first this many tokens.
         sampling: a `Sampling`, or a list with one per prompt. None is greedy.
+        n: how many completions each prompt gets. The prompt is computed once for all of them.
+        top_logprobs: for each new token, also report this many of the model's best ids.
         stop_ids: ids that end a row, besides all of the checkpoint's EOS ids.
-        stop: a string, or several, that end a row and are cut from its text.
+        stop: a string, or several, that end a row and are cut from its text. A list of lists has
+            one list per prompt.
         ignore_eos: treat the checkpoint's EOS ids as ordinary tokens.
         skip_special_tokens: leave special tokens out of the text.
         prefix: from `prefill`. Prompt i continues its row i, or its only row.
         attention_mask: true at the real tokens of a padded tensor of prompts.
         logits_processors: functions `(ids [1, T], logits [1, V]) -> logits`, or objects with
-            `start`, `apply` and `advance`, which get a state for each row.
+            `start`, `apply` and `advance`, which get a state for each row. Or a list per prompt.
         use_cache: False computes the whole sequence at every step: the slow reference.
         shrink: False keeps finished rows in the batch, and never runs unlike rows apart.
         prefill_chunk: the most prompt tokens per row in one forward pass.
@@ -69,6 +75,8 @@ def generate(
         max_new_tokens=max_new_tokens,
         min_new_tokens=min_new_tokens,
         sampling=sampling,
+        n=n,
+        top_logprobs=top_logprobs,
         stop_ids=stop_ids,
         stop=stop,
         ignore_eos=ignore_eos,
@@ -89,16 +97,18 @@ def stream(
     prompts: Prompts,
     *,
     tokenizer: Tokenizer = None,
-    max_new_tokens: int | Sequence[int] = 64,
+    max_new_tokens: Limits = 64,
     min_new_tokens: int | Sequence[int] = 0,
     sampling: Samplings = None,
+    n: int = 1,
+    top_logprobs: int = 0,
     stop_ids: Iterable[int] = (),
-    stop: str | Sequence[str] = (),
+    stop: Stops = (),
     ignore_eos: bool = False,
     skip_special_tokens: bool = True,
     prefix: Prefix | None = None,
     attention_mask: Tensor | None = None,
-    logits_processors: Sequence[LogitsProcessor] = (),
+    logits_processors: Processors = (),
     use_cache: bool = True,
     shrink: bool = True,
     prefill_chunk: int = 512,
@@ -116,13 +126,15 @@ def stream(
         max_new_tokens=max_new_tokens,
         min_new_tokens=min_new_tokens,
         sampling=sampling,
+        n=n,
+        top_logprobs=top_logprobs,
         stop_ids=stop_ids,
         stop=stop,
         ignore_eos=ignore_eos,
         skip_special_tokens=skip_special_tokens,
         logits_processors=logits_processors,
     )
-    rows = [Row(index, ids, options.of_prompt(index, ids)) for index, ids in enumerate(sequences)]
+    rows = [row for i, ids in enumerate(sequences) for row in rows_of_prompt(i, ids, options)]
     if use_cache:
         runner.go_uncached_if_need_be(max((row.max_length - 1 for row in rows), default=0))
     batches = runner.batches(rows)  # just one, unless there are hundreds of rows
@@ -132,15 +144,32 @@ def stream(
     return runner.recorder.watch(events)  # the same events: it only fills the trace
 
 
+def _read_prompts(
+    runner: Runner, rows: list[Row], cache: GroupedCache, prefix: Prefix | None
+) -> Tensor:
+    """Fill an empty cache, and return logits [B, V]. Rows of one prompt get copies of its keys."""
+    readers = {row.prompt_number: place for place, row in enumerate(rows)}  # one for each prompt
+    sequences = [rows[place].ids for place in readers.values()]
+    cache.reorder(readers.values())
+    if prefix is not None:
+        copy_prefix(prefix, runner, cache, sequences, readers.keys())
+    logits = runner.feed(sequences, cache, trace_as_prefill=True)[:, -1]
+    if len(readers) == len(rows):
+        return logits
+    place_of = {number: place for place, number in enumerate(readers)}
+    sources = [place_of[row.prompt_number] for row in rows]
+    with runner.recorder.timing("cache"):
+        cache.reorder(sources)
+    runner.recorder.trace.tokens_shared += sum(len(r.ids) for r in rows) - sum(map(len, sequences))
+    return logits[sources]
+
+
 def _step_together(
     runner: Runner, rows: list[Row], prefix: Prefix | None, shrink: bool
 ) -> Generator[Event, None, None]:
     """The loop. Pads and positions are not here: `feed` works them out from the cache's lengths."""
     yield from (row.empty_event() for row in rows if row.finished)  # these asked for no tokens
-    sequences = [row.ids for row in rows]
-    cache = runner.new_cache(sequences, limit=max(row.max_length for row in rows))
-    if prefix is not None:
-        copy_prefix(prefix, runner, cache, sequences, [row.index for row in rows])
+    cache = runner.new_cache([row.ids for row in rows], length_limit(rows))
 
     for step in itertools.count():
         if all(row.finished for row in rows):
@@ -151,7 +180,10 @@ def _step_together(
             rows = [rows[place] for place in places]
 
         # 2. The model reads what the cache lacks: first the prompts, and then one token a row.
-        logits = runner.feed([row.ids for row in rows], cache, trace_as_prefill=step == 0)[:, -1]
+        if step == 0:
+            logits = _read_prompts(runner, rows, cache, prefix)
+        else:
+            logits = runner.feed([row.ids for row in rows], cache)[:, -1]
         runner.recorder.step([row.index for row in rows])
 
         # 3. Each row gets its next token, and ends if that is a stop or reaches its limit.

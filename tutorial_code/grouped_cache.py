@@ -76,6 +76,8 @@ class GroupedCache(BaseCache):
         return result
 
     def _reorder(self, rows: list[int]) -> None:
+        if len(rows) > len(self._homes):
+            self._check_memory(sum(self._homes[row][0].capacity for row in rows))
         self._homes, taken = self._rehouse(rows)
         for group, indices in taken.items():
             group.reorder(indices)

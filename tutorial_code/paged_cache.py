@@ -95,10 +95,13 @@ class PagePool:
         copies: list[int] = []
         if not self.extend(copies, len(pages) * self.page_size):
             raise ValueError(f"the pool is full: no room to copy {len(pages)} pages")
+        self.copy_into(copies, pages)
+        return copies
+
+    def copy_into(self, targets: Sequence[int], pages: Sequence[int]) -> None:
         for layer, old in list(self.stores.items()):
             store = self.store(layer, old[0])
-            store[copies] = store[list(pages)]
-        return copies
+            store[list(targets)] = store[list(pages)]
 
     def publish(self, table: Sequence[int], ids: Sequence[int]) -> None:
         """Let other rows find the pages that these ids, now computed, have filled."""

@@ -14,6 +14,7 @@ from .models.ready import ReadyModel
 from .prompts import Prompts, Tokenizer, encode_after, encode_prompts, split_prompts
 from .runner import Runner
 from .tokenising import common_length
+from .trace import Trace
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -50,9 +51,10 @@ def prefill(
     prefix: Prefix | None = None,
     attention_mask: Tensor | None = None,
     prefill_chunk: int = 512,
+    trace: Trace | None = None,
 ) -> Prefix:
     """Read the prompts, after `prefix` if there is one, and keep their keys and values."""
-    runner = Runner(model, prefill_chunk=prefill_chunk)
+    runner = Runner(model, prefill_chunk=prefill_chunk, trace=trace)
     sequences = encode_with_prefix(runner.model, prefix, prompts, tokenizer, attention_mask)
     runner.require_cache("prefill", max(map(len, sequences), default=0))
     for index, ids in enumerate(sequences):
@@ -60,8 +62,10 @@ def prefill(
     cache = runner.new_cache(sequences, limit=max(map(len, sequences), default=0))
     if prefix is not None:
         copy_prefix(prefix, runner, cache, sequences, range(len(sequences)))
-    logits = runner.feed(sequences, cache).flatten(0, 1).to(torch.float32, copy=True)
-    fingerprint = runner.model.fingerprint()
+    logits = runner.feed(sequences, cache, trace_as_prefill=True)
+    logits = logits.flatten(0, 1).to(torch.float32, copy=True)
+    with runner.recorder.timing("cache"):
+        fingerprint = runner.model.fingerprint()
     return Prefix(logits=logits, _ids=sequences, _cache=cache, _fingerprint=fingerprint)
 
 

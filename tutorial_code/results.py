@@ -22,6 +22,7 @@ class Completion:
     text: str | None  # without the stop token or stop string; None with no tokenizer
     finish_reason: Literal["stop", "length"]
     stop_reason: int | str | None  # the stop id or stop string; None if the length ended it
+    top_logprobs: list[dict[int, float]] | None = None  # by token: the model's best ids, if asked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ class Event:
     token_id: int | None  # None only for a row that asked for no tokens
     text: str | None  # often empty while text is held back; None with no tokenizer
     completion: Completion | None  # set on the row's last event
+    logprob: float | None = None  # the model's own, for this token
+    top_logprobs: dict[int, float] | None = None
 
 
 def collect(events: Iterable[Event]) -> list[Completion]:
@@ -54,3 +57,14 @@ def to_tensors(completions: Sequence[Completion], pad_id: int) -> tuple[Tensor, 
         torch.cat([prompt_mask, new_mask], -1),
         torch.cat([torch.zeros_like(prompt_mask), new_mask], -1),
     )
+
+
+def logprob_tensor(completions: Sequence[Completion], *, sampled: bool = False) -> Tensor:
+    """Each new token's log-probability, [B, T], where `to_tensors` has its id, and 0 elsewhere.
+
+    `sampled` gives `sampled_logprobs`, which count the temperature and the filters.
+    """
+    is_new = to_tensors(completions, pad_id=0)[2]
+    values = [x for c in completions for x in (c.sampled_logprobs if sampled else c.logprobs)]
+    result = torch.zeros_like(is_new, dtype=torch.float32)
+    return result.masked_scatter(is_new, result.new_tensor(values))

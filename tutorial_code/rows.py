@@ -3,14 +3,16 @@
 Every loop uses it. A row never sees another, which is why its result cannot depend on its batch.
 """
 
+from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from .options import RowOptions
+from .options import Options, RowOptions
 from .results import Completion, Event
+from .sampling import noise_key
 from .stopping import RowText
 
 
@@ -21,6 +23,7 @@ class Choice:
     token_id: int
     logprob: float  # under the model's own logits
     sampled_logprob: float  # under the distribution that it was drawn from
+    top_logprobs: dict[int, float] = field(default_factory=dict)
 
 
 class Row:
@@ -28,6 +31,7 @@ class Row:
 
     def __init__(self, index: int, prompt_ids: list[int], options: RowOptions) -> None:
         self.index, self.prompt_ids, self.options = index, prompt_ids, options
+        self.prompt_number = index  # with `n`, several rows have the same
         self.ids = list(prompt_ids)  # the prompt and then the new tokens: what the model reads
         self.token_ids: list[int] = []  # the new tokens alone
         self.max_length = len(prompt_ids) + options.max_new_tokens
@@ -62,7 +66,7 @@ class Row:
         if not self.finished:
             pairs = zip(options.processors, self.states, strict=True)
             self.states = [processor.advance(state, token_id) for processor, state in pairs]
-        return self._event(token_id, piece)
+        return self._event(choice, piece)
 
     def _reason_to_stop(self) -> int | str | None:
         """Why the newest token, `self._choices[-1]`, ends this row, or None if it does not.
@@ -91,7 +95,7 @@ class Row:
         return self._event(None, None if self._text is None else "")
 
     def fork(self, index: int) -> "Row":
-        """For a loop that branches: a row with the same past, which goes on by itself."""
+        """A row with the same past, which goes on by itself."""
         twin = copy(self)  # the two share the processors' states, which nothing ever changes
         twin.index, twin.prompt_ids = index, list(self.prompt_ids)
         twin.ids, twin.token_ids = list(self.ids), list(self.token_ids)
@@ -99,8 +103,8 @@ class Row:
         twin._text = None if self._text is None else self._text.fork()
         return twin
 
-    def _event(self, token_id: int | None, piece: str | None) -> Event:
-        completion = None
+    def _event(self, choice: Choice | None, piece: str | None) -> Event:
+        completion, wants_top = None, self.options.top_logprobs > 0
         if self.finished:
             completion = Completion(
                 prompt_ids=self.prompt_ids,
@@ -110,5 +114,33 @@ class Row:
                 text=None if self._text is None else "".join(self._text.pieces),
                 finish_reason="length" if self._stop_reason is None else "stop",
                 stop_reason=self._stop_reason,
+                top_logprobs=[each.top_logprobs for each in self._choices] if wants_top else None,
             )
-        return Event(row=self.index, token_id=token_id, text=piece, completion=completion)
+        if choice is None:
+            return Event(row=self.index, token_id=None, text=piece, completion=completion)
+        return Event(
+            row=self.index,
+            token_id=choice.token_id,
+            text=piece,
+            completion=completion,
+            logprob=choice.logprob,
+            top_logprobs=dict(choice.top_logprobs) if wants_top else None,
+        )
+
+
+def rows_of_prompt(number: int, prompt_ids: list[int], options: Options) -> list[Row]:
+    """A prompt's `n` rows, which differ in their seeds. The first is the row that n=1 gives."""
+    first = Row(number * options.n, prompt_ids, options.of_prompt(number, prompt_ids))
+    first.prompt_number = number
+    rows = [first]
+    for sample in range(1, options.n):
+        rows.append(twin := first.fork(first.index + sample))
+        twin.options = replace(first.options, seed=noise_key(first.options.seed, "sample", sample))
+    return rows
+
+
+def length_limit(rows: Sequence[Row]) -> int | None:
+    """The most tokens that any of these rows may come to hold; None if one has no limit set."""
+    if any(row.options.open_ended for row in rows):
+        return None
+    return max((row.max_length for row in rows), default=0)

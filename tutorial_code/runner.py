@@ -43,9 +43,12 @@ class Runner:
         size = max(self.model.most_rows // keep, 16) if self._split_rows else max(len(rows), 1)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
-    def new_cache(self, sequences: Sequence[Sequence[int]], limit: int) -> GroupedCache:
+    def new_cache(self, sequences: Sequence[Sequence[int]], limit: int | None) -> GroupedCache:
         """An empty cache with room for these sequences, which may grow to `limit` tokens each."""
-        self.check_memory(limit)  # if not even one row fits, say so now and not hours from now
+        if limit is None:
+            limit = self.model.context_length
+        else:
+            self.check_memory(limit)  # if not even one row fits, say so now and not hours from now
         lengths = [len(ids) for ids in sequences]
         # Which rows share a `KVCache`? Each step reads all of a row's keys, so a row's length gives
         # its cost, counted in calls of the model.

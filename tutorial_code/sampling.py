@@ -8,8 +8,9 @@ Each `keep_*` filter returns a mask over the last axis, true for the tokens that
 
 import hashlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from numbers import Integral, Real
 
 import torch
@@ -91,10 +92,11 @@ def draw(token_ids: Tensor, probs: Tensor, key: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How to choose a token. The order is penalties, temperature, top-k, top-p, min-p, typical.
+    """How to choose a token. In order: bias, penalties, temperature, top-k, top-p, min-p, typical.
 
-    A temperature of 0 or below is greedy, with the penalties still applied. The repetition
+    A temperature of 0 or below is greedy, with the bias and penalties still applied. The repetition
     penalty counts the prompt and the output; the frequency and presence penalties, the output.
+    `logit_bias` is `{id: a number to add to its logit}`, and -inf bans an id.
     """
 
     temperature: float = 1.0
@@ -106,11 +108,14 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     seed: int | None = None
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(Sampling)):  # not those that a subclass adds
+        if self.logit_bias is not None:  # a copy, so that a change to the caller's dict is not ours
+            object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+        for name in (each.name for each in fields(Sampling)):  # not those that a subclass adds
             value = getattr(self, name)
-            if value is None and getattr(Sampling, name) is None:
+            if name == "logit_bias" or (value is None and getattr(Sampling, name) is None):
                 continue
             kind, word = (
                 (Integral, "an integer") if name in ("top_k", "seed") else (Real, "a number")
@@ -146,13 +151,16 @@ class Sampling:
     def penalise(
         self, logits: Tensor, prompt_ids: History = (), output_ids: History = ()
     ) -> Tensor:
-        """The first stage: logits [..., V] in float32, with the penalties applied."""
+        """The first stage: logits [..., V] in float32, with the bias and penalties applied."""
 
         def as_ids(history: History) -> Tensor:
             ids = torch.as_tensor(history, dtype=torch.long, device=logits.device)
             return ids.expand(*logits.shape[:-1], -1)
 
         logits = logits.float()
+        if self.logit_bias:
+            ids, amounts = (tensor.to(logits.device) for tensor in self._bias_tensors)
+            logits = logits.index_add(-1, ids, amounts.expand(*logits.shape[:-1], -1))
         if self.repetition_penalty != 1:
             seen = torch.cat([as_ids(prompt_ids), as_ids(output_ids)], -1)
             logits = penalise_repeats(logits, seen, self.repetition_penalty)
@@ -160,6 +168,12 @@ class Sampling:
             output = as_ids(output_ids)
             logits = penalise_counts(logits, output, self.frequency_penalty, self.presence_penalty)
         return logits
+
+    @cached_property
+    def _bias_tensors(self) -> tuple[Tensor, Tensor]:
+        """Made once, as a bias may name most of the vocabulary."""
+        bias = self.logit_bias or {}
+        return torch.tensor(list(bias)), torch.tensor(list(bias.values()), dtype=torch.float32)
 
     def candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The second stage: from logits [V], the ids that can be drawn and their probabilities."""
@@ -193,6 +207,22 @@ class Sampling:
         if self.typical_p is not None and self.typical_p < 1:
             token_ids, probs = only(keep_typical(probs, self.typical_p).nonzero()[:, 0])
         return token_ids, probs
+
+
+def _checked_bias(bias: Mapping[int, float]) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise TypeError(
+            f"logit_bias must be a dict of ids and numbers, got a {type(bias).__name__}"
+        )
+    for key, amount in bias.items():
+        is_pair = isinstance(key, Integral) and isinstance(amount, Real)
+        if not is_pair or bool in (type(key), type(amount)):
+            raise TypeError(f"logit_bias must map ids to numbers, got {key!r}: {amount!r}")
+        if key < 0 or not amount < math.inf:
+            raise ValueError(
+                f"logit_bias needs ids from 0 up and finite numbers or -inf, got {key}: {amount}"
+            )
+    return {int(key): float(amount) for key, amount in bias.items()}
 
 
 def _shortlist(probs: Tensor, mass: float) -> Tensor:

@@ -13,7 +13,7 @@ from .choosing import as_choice, candidates, choose, draw_key, penalised
 from .options import Options
 from .prompts import Prompts, encode_prompts
 from .results import Completion, Event, collect
-from .rows import Choice, Row
+from .rows import Choice, Row, length_limit
 from .runner import Runner
 from .sampling import draw, exponential_noise, noise_key
 from .trace import Trace
@@ -85,12 +85,15 @@ def generate_speculative(
     Args:
         draft: a smaller model with the same vocabulary. None looks in each row's own text.
         lookahead: the most tokens to guess in one step.
-        options: `generate`'s tokenizer, length, sampling, stop and processor arguments.
+        options: `generate`'s tokenizer, length, sampling, stop and processor arguments, and
+            `top_logprobs`.
     """
     runner = Runner(model, prefill_chunk=prefill_chunk, trace=trace)
     check_int("lookahead", lookahead, 1)
     sequences = encode_prompts(runner.model, prompts, options.get("tokenizer"), attention_mask)
     checked = Options(runner.model, len(sequences), **options)
+    if checked.n > 1:
+        raise ValueError(f"generate_speculative does not support n={checked.n}: use generate()")
     rows = [Row(index, ids, checked.of_prompt(index, ids)) for index, ids in enumerate(sequences)]
     longest = max((row.max_length - 1 for row in rows), default=0)
     runner.require_cache("generate_speculative", longest)
@@ -121,7 +124,7 @@ def _speculate(
     yield from (row.empty_event() for row in rows if row.finished)
     rows = [row for row in rows if not row.finished]
     prompts = [row.ids for row in rows]
-    longest = max((row.max_length for row in rows), default=0)
+    longest = length_limit(rows)
     cache = runner.new_cache(prompts, longest)
     draft_cache = (drafter or runner).new_cache(prompts, longest)  # takes no memory if unused
     runner.feed([ids[:-1] for ids in prompts], cache, trace_as_prefill=True)

@@ -29,7 +29,7 @@ class Trace:
     tokens_visible: int = 0  # those that ended up in a result
     tokens_drafted: int = 0
     tokens_accepted: int = 0
-    tokens_shared: int = 0  # found in the paged cache, and so not computed
+    tokens_shared: int = 0  # found in another row or a prompt cache, and so not computed
     preemptions: int = 0
     step_rows: list[list[int]] = field(default_factory=list)  # by step: the rows in its batch
     token_ids: list[list[int]] = field(default_factory=list)  # by row: all its new ids
