@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .models.loading import load as load
     from .prefix import Prefix as Prefix
     from .prefix import prefill as prefill
+    from .prompt_cache import PromptCache as PromptCache
     from .results import Completion as Completion
     from .results import Event as Event
     from .results import logprob_tensor as logprob_tensor
@@ -42,6 +43,7 @@ _HOMES = {
     "Event": "results",
     "KVCache": "cache",
     "Prefix": "prefix",
+    "PromptCache": "prompt_cache",
     "Sampling": "sampling",
     "Trace": "trace",
     "attention_mask": "models.attention",

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 Allocate = Callable[[Tensor, Sequence[int]], Tensor]  # (like, shape) -> zeros of that shape
+Keys = dict[int, tuple[Tensor, Tensor]]  # layer -> keys and values [Hkv, T, D] of a part of one row
 
 
 def cache_bytes(layers: int, kv_heads: int, head_dim: int, tokens: int, dtype: torch.dtype) -> int:
@@ -214,6 +215,24 @@ class KVCache(BaseCache):
             values[row, :, :used] = v[source_row, :, :used]
         self.lengths[row] = used
 
+    def read(self, row: int, start: int) -> Keys:
+        """Views of what a row holds from position `start` on."""
+        part = row, slice(None), slice(start, self.lengths[row])
+        return {layer: (k[part], self.values[layer][part]) for layer, k in self.keys.items()}
+
+    def extend(self, row: int, pieces: Sequence[Keys]) -> None:
+        """Add keys that were computed elsewhere to the end of a row."""
+        start = self.lengths[row]
+        end = start + sum(map(count_tokens, pieces))
+        if end > self.capacity:
+            raise ValueError(f"capacity={self.capacity} cannot hold a row of {end} tokens")
+        for layer in pieces[0]:
+            ks, vs = zip(*(piece[layer] for piece in pieces), strict=True)
+            keys, values = self.layer_tensors(layer, ks[0][None], vs[0][None])
+            torch.cat(ks, 1, out=keys[row, :, start:end])
+            torch.cat(vs, 1, out=values[row, :, start:end])
+        self.lengths[row] = end
+
     def layer_tensors(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values. If it has none yet, they are allocated to be like k and v."""
         if layer not in self.keys:
@@ -277,6 +296,11 @@ class DenseSlots(Slots):
     @property
     def nbytes(self) -> int:
         return self.cache.nbytes
+
+
+def count_tokens(keys: Keys) -> int:
+    k, _ = next(iter(keys.values()))
+    return k.shape[1]
 
 
 def _kind(x: Tensor) -> tuple[int, int, torch.dtype, torch.device]:

@@ -13,6 +13,7 @@ from .options import Options
 from .paged_cache import PagedCache, PagePool, pages_needed
 from .prompts import Prompt, Prompts, encode, split_prompts
 from .results import Completion, Event, collect
+from .reuse import KeyStore
 from .rows import Row, rows_of_prompt
 from .runner import Runner
 from .trace import Trace
@@ -26,6 +27,7 @@ def generate_continuous(
     cache_tokens: int | None = None,
     page_size: int = 16,
     prefill_chunk: int = 512,
+    prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
     **options: Any,
@@ -38,6 +40,7 @@ def generate_continuous(
             gives up its pages and is computed again later. None lets the cache grow as needed.
         page_size: tokens per page. Rows share the full pages that their prompts have in common.
         prefill_chunk: the most prompt tokens to read between two decode steps.
+        prompt_cache: a `PromptCache`, which keeps keys from one call to the next.
         options: `generate`'s tokenizer, length, sampling, stop and processor arguments, `n` and
             `top_logprobs`.
     """
@@ -48,6 +51,7 @@ def generate_continuous(
         cache_tokens=cache_tokens,
         page_size=page_size,
         prefill_chunk=prefill_chunk,
+        prompt_cache=prompt_cache,
         attention_mask=attention_mask,
         trace=trace,
         **options,
@@ -63,6 +67,7 @@ def stream_continuous(
     cache_tokens: int | None = None,
     page_size: int = 16,
     prefill_chunk: int = 512,
+    prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
     **options: Any,
@@ -72,7 +77,7 @@ def stream_continuous(
     A list of prompts is checked at once. An iterator is read, and checked, one prompt at a time
     as seats come free, and only the active rows are held.
     """
-    runner = Runner(model, prefill_chunk=prefill_chunk, trace=trace)
+    runner = Runner(model, prefill_chunk=prefill_chunk, prompt_cache=prompt_cache, trace=trace)
     runner.require_cache("continuous batching")
     check_int("max_batch", max_batch, 1)
     check_int("page_size", page_size, 1)
@@ -112,6 +117,9 @@ class Request:
     row: Row
     table: list[int]  # its pages
     held: int  # how many of its tokens are in them
+    has_decoded: bool = (
+        False  # until then, another row may have yet to fill the pages that it shares
+    )
 
     @property
     def unread(self) -> int:
@@ -136,6 +144,11 @@ class Scheduler:
                 if not self.running:
                     return
                 yield from self._decode()
+        except (KeyboardInterrupt, GeneratorExit):
+            for request in self.running:
+                if request.has_decoded:
+                    self._save(request)
+            raise
         finally:
             for request in self.running:
                 # If we stop during a prefill, some pages have a name and not yet their keys.
@@ -181,6 +194,7 @@ class Scheduler:
             elif reserved := self.pool.reserve(row.ids):
                 self.running.append(Request(row, *reserved))
                 self.runner.recorder.trace.tokens_shared += reserved[1]
+                self._restore(self.running[-1])
             else:
                 self.waiting.appendleft(row)
                 break
@@ -195,6 +209,17 @@ class Scheduler:
             self.pool.copy_into([request.table[page]], [twin.table[page]])
             self.runner.recorder.trace.tokens_shared += request.unread
             request.held += request.unread
+
+    def _restore(self, request: Request) -> None:
+        """Take from the prompt cache, if there is one, what the pool did not have."""
+        if self.runner.reuse.is_on and request.unread:
+            self.runner.reuse.restore(cache := self._cache([request]), [request.row.ids])
+            [request.held] = cache.lengths
+            self.pool.publish(request.table, request.row.ids[: request.held])
+
+    def _save(self, request: Request) -> None:
+        cache = PagedCache(self.pool, [request.table], [request.held])
+        self.runner.reuse.save(cache, 0, request.row.ids)
 
     def _twin_with_last_page(self, request: Request) -> Request | None:
         """With `n`, rows share their prompt's full pages, and can copy the one that follows."""
@@ -211,13 +236,16 @@ class Scheduler:
         rows = list(ready)
         logits = self.runner.feed([row.ids for row in rows], self._cache(list(ready.values())))
         self.runner.recorder.step([row.index for row in rows])
+        self.runner.reuse.check_model()
         for row, choice in choose(rows, logits[:, -1]):
             request = ready[row]
             request.held += 1
+            request.has_decoded = True
             if request.held % self.pool.page_size == 0:
                 self.pool.publish(request.table, row.ids)
             event = row.append(choice)
             if row.finished:
+                self._save(request)
                 self.running.remove(request)
                 self.pool.release(request.table)
             yield event

@@ -4,7 +4,8 @@ Start at `_step_together`, at the end of this file. It is the loop of `minimal.p
 """
 
 import itertools
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from .options import Limits, Options, Processors, Samplings, Stops
 from .prefix import Prefix, copy_prefix, encode_with_prefix
 from .prompts import Prompts, Tokenizer
 from .results import Completion, Event, collect
+from .reuse import KeyStore
 from .rows import Row, length_limit, rows_of_prompt
 from .runner import Runner
 from .trace import Trace
@@ -35,6 +37,7 @@ def generate(
     ignore_eos: bool = False,
     skip_special_tokens: bool = True,
     prefix: Prefix | None = None,
+    prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     logits_processors: Processors = (),
     use_cache: bool = True,
@@ -60,6 +63,7 @@ def generate(
         ignore_eos: treat the checkpoint's EOS ids as ordinary tokens.
         skip_special_tokens: leave special tokens out of the text.
         prefix: from `prefill`. Prompt i continues its row i, or its only row.
+        prompt_cache: a `PromptCache`, which keeps keys from one call to the next.
         attention_mask: true at the real tokens of a padded tensor of prompts.
         logits_processors: functions `(ids [1, T], logits [1, V]) -> logits`, or objects with
             `start`, `apply` and `advance`, which get a state for each row. Or a list per prompt.
@@ -68,7 +72,7 @@ def generate(
         prefill_chunk: the most prompt tokens per row in one forward pass.
         trace: a `Trace` to fill.
     """
-    events = stream(
+    events = _start(
         model,
         prompts,
         tokenizer=tokenizer,
@@ -82,12 +86,14 @@ def generate(
         ignore_eos=ignore_eos,
         skip_special_tokens=skip_special_tokens,
         prefix=prefix,
+        prompt_cache=prompt_cache,
         attention_mask=attention_mask,
         logits_processors=logits_processors,
         use_cache=use_cache,
         shrink=shrink,
         prefill_chunk=prefill_chunk,
         trace=trace,
+        is_stream=False,
     )
     return collect(events)
 
@@ -107,6 +113,7 @@ def stream(
     ignore_eos: bool = False,
     skip_special_tokens: bool = True,
     prefix: Prefix | None = None,
+    prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     logits_processors: Processors = (),
     use_cache: bool = True,
@@ -115,13 +122,9 @@ def stream(
     trace: Trace | None = None,
 ) -> Generator[Event, None, None]:
     """`generate`, as an `Event` for each token as it comes. Bad arguments are refused at once."""
-    runner = Runner(
-        model, prefill_chunk=prefill_chunk, use_cache=use_cache, split_rows=shrink, trace=trace
-    )
-    sequences = encode_with_prefix(runner.model, prefix, prompts, tokenizer, attention_mask)
-    options = Options(
-        runner.model,
-        len(sequences),
+    return _start(
+        model,
+        prompts,
         tokenizer=tokenizer,
         max_new_tokens=max_new_tokens,
         min_new_tokens=min_new_tokens,
@@ -132,16 +135,58 @@ def stream(
         stop=stop,
         ignore_eos=ignore_eos,
         skip_special_tokens=skip_special_tokens,
+        prefix=prefix,
+        prompt_cache=prompt_cache,
+        attention_mask=attention_mask,
         logits_processors=logits_processors,
+        use_cache=use_cache,
+        shrink=shrink,
+        prefill_chunk=prefill_chunk,
+        trace=trace,
+        is_stream=True,
     )
+
+
+def _start(
+    model: Any,
+    prompts: Prompts,
+    *,
+    tokenizer: Tokenizer,
+    prefix: Prefix | None,
+    prompt_cache: KeyStore | None,
+    attention_mask: Tensor | None,
+    use_cache: bool,
+    shrink: bool,
+    prefill_chunk: int,
+    trace: Trace | None,
+    is_stream: bool,
+    **for_rows: Any,
+) -> Generator[Event, None, None]:
+    """Check the arguments and make the rows. The loop runs only as its events are asked for."""
+    if prefix is not None and prompt_cache is not None:
+        raise ValueError("prefix and prompt_cache cannot be used together: pass whole prompts")
+    runner = Runner(
+        model,
+        prefill_chunk=prefill_chunk,
+        use_cache=use_cache,
+        split_rows=shrink,
+        prompt_cache=prompt_cache,
+        trace=trace,
+    )
+    sequences = encode_with_prefix(runner.model, prefix, prompts, tokenizer, attention_mask)
+    options = Options(runner.model, len(sequences), tokenizer=tokenizer, **for_rows)
     rows = [row for i, ids in enumerate(sequences) for row in rows_of_prompt(i, ids, options)]
     if use_cache:
         runner.go_uncached_if_need_be(max((row.max_length - 1 for row in rows), default=0))
     batches = runner.batches(rows)  # just one, unless there are hundreds of rows
     for batch in batches:
         runner.check_memory(sum(row.min_length for row in batch))
-    events = (event for batch in batches for event in _step_together(runner, batch, prefix, shrink))
-    return runner.recorder.watch(events)  # the same events: it only fills the trace
+
+    def events() -> Generator[Event, None, None]:
+        for batch in batches:
+            yield from _step_together(runner, batch, prefix, shrink, is_stream)
+
+    return runner.recorder.watch(events())  # the same events: it only fills the trace
 
 
 def _read_prompts(
@@ -153,6 +198,7 @@ def _read_prompts(
     cache.reorder(readers.values())
     if prefix is not None:
         copy_prefix(prefix, runner, cache, sequences, readers.keys())
+    runner.reuse.restore(cache, sequences)
     logits = runner.feed(sequences, cache, trace_as_prefill=True)[:, -1]
     if len(readers) == len(rows):
         return logits
@@ -164,8 +210,20 @@ def _read_prompts(
     return logits[sources]
 
 
+@contextmanager
+def _saving_if_stopped(runner: Runner, rows: list[Row], cache: GroupedCache) -> Iterator[None]:
+    """A prompt cache also gets the replies that Ctrl-C or the closing of a stream cuts short."""
+    try:
+        yield
+    except (KeyboardInterrupt, GeneratorExit):
+        for place, row in enumerate(rows):
+            if row.token_ids and not row.finished:  # its newest token's keys may be half written
+                runner.reuse.save(cache, place, row.ids[:-1])
+        raise
+
+
 def _step_together(
-    runner: Runner, rows: list[Row], prefix: Prefix | None, shrink: bool
+    runner: Runner, rows: list[Row], prefix: Prefix | None, shrink: bool, is_stream: bool
 ) -> Generator[Event, None, None]:
     """The loop. Pads and positions are not here: `feed` works them out from the cache's lengths."""
     yield from (row.empty_event() for row in rows if row.finished)  # these asked for no tokens
@@ -179,13 +237,19 @@ def _step_together(
             places = cache.drop(place for place, row in enumerate(rows) if row.finished)
             rows = [rows[place] for place in places]
 
-        # 2. The model reads what the cache lacks: first the prompts, and then one token a row.
-        if step == 0:
-            logits = _read_prompts(runner, rows, cache, prefix)
-        else:
-            logits = runner.feed([row.ids for row in rows], cache)[:, -1]
-        runner.recorder.step([row.index for row in rows])
+        with _saving_if_stopped(runner, rows, cache):
+            # 2. The model reads what the cache lacks: first the prompts, and then one token a row.
+            if step == 0:
+                logits = _read_prompts(runner, rows, cache, prefix)
+            else:
+                logits = runner.feed([row.ids for row in rows], cache)[:, -1]
+            runner.recorder.step([row.index for row in rows])
+            if is_stream:
+                runner.reuse.check_model()
 
-        # 3. Each row gets its next token, and ends if that is a stop or reaches its limit.
-        for row, choice in choose(rows, logits):
-            yield row.append(choice)
+            # 3. Each row gets its next token, and ends if that is a stop or reaches its limit.
+            for row, choice in choose(rows, logits):
+                event = row.append(choice)
+                if row.finished:
+                    runner.reuse.save(cache, rows.index(row), row.ids[:-1])
+                yield event

@@ -12,7 +12,7 @@ from copy import copy
 
 from torch import Tensor
 
-from .cache import Allocate, BaseCache, KVCache, Slots, fill_gaps
+from .cache import Allocate, BaseCache, Keys, KVCache, Slots, fill_gaps
 
 Home = tuple[KVCache, int]  # the group that holds a row, and the row's index in that group
 
@@ -99,6 +99,14 @@ class GroupedCache(BaseCache):
             source_group, source_index = source._homes[row]
             group.grow(source_group.lengths[source_index])  # the caller may rewind it afterwards
             group.copy_row(index, source_group, source_index)
+
+    def read(self, row: int, start: int) -> Keys:
+        group, index = self._homes[row]
+        return group.read(index, start)
+
+    def extend(self, row: int, pieces: Sequence[Keys]) -> None:
+        group, index = self._homes[row]
+        group.extend(index, pieces)
 
     def _with_spare(self, tokens: int) -> int:
         """Growing copies all that a group holds, so take enough room to make it rare."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .cache import Allocate, BaseCache, Slots, zeros
+from .cache import Allocate, BaseCache, Keys, Slots, count_tokens, zeros
 
 
 def pages_needed(tokens: int, page_size: int) -> int:
@@ -194,6 +194,26 @@ class PagedCache(BaseCache):
                 shared, table[full:] = table[full:], self.pool.copy(table[full:])
                 self.pool.release(shared)
 
+    def read(self, row: int, start: int) -> Keys:
+        """A copy of what a row holds from position `start` on."""
+        size, found = self.pool.page_size, {}
+        pages = self.tables[row][start // size : pages_needed(self.lengths[row], size)]
+        for layer, store in self.pool.stores.items():
+            slots = store[pages].flatten(0, 1)[start % size :][: self.lengths[row] - start]
+            k, v = slots.transpose(0, 1).chunk(2)
+            found[layer] = k, v
+        return found
+
+    def extend(self, row: int, pieces: Sequence[Keys]) -> None:
+        """Add keys that were computed elsewhere to the end of a row."""
+        start, device = self.lengths[row], next(iter(pieces[0].values()))[0].device
+        positions = torch.arange(start, start + sum(map(count_tokens, pieces)), device=device)
+        slots = self.slots_for([row], positions[None])
+        for layer in pieces[0]:
+            ks, vs = zip(*(piece[layer] for piece in pieces), strict=True)
+            slots.put(layer, torch.cat(ks, 1)[None], torch.cat(vs, 1)[None])
+        self.lengths = slots.new_lengths
+
     def _copy_each(self, tables: list[list[int]]) -> list[list[int]]:
         """All in one request, so that a pool with too little room is left as it was."""
         copies = iter(self.pool.copy([page for table in tables for page in table]))
@@ -218,9 +238,14 @@ class PagedSlots(Slots):
         self._real = positions.flatten() >= 0
         self._places = (pages * size + places).flatten()[self._real]
 
-    def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def put(self, layer: int, k: Tensor, v: Tensor) -> Tensor:
+        """Store k and v [B, Hkv, T, D]. Returns all of the layer's pages."""
         new = torch.cat([k, v], 1).transpose(1, 2).flatten(0, 1)  # [B * T, 2 * Hkv, D]
         store = self._pool.store(layer, new)
         store.flatten(0, 1).index_copy_(0, self._places, new[self._real] if self.has_pads else new)
+        return store
+
+    def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        store = self.put(layer, k, v)
         keys, values = gather_pages(store, self._table).narrow(2, 0, self.end).chunk(2, 1)
         return keys, values

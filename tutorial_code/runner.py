@@ -12,6 +12,7 @@ from .checks import check_context, check_ids, check_int, warn
 from .grouped_cache import GroupedCache
 from .memory import check_memory
 from .models.ready import on_protocol
+from .reuse import KeyStore, Reuse
 from .steps import Step, like_sized
 from .trace import Recorder, Trace
 
@@ -29,12 +30,18 @@ class Runner:
         prefill_chunk: int = 512,
         use_cache: bool = True,
         split_rows: bool = True,
+        prompt_cache: KeyStore | None = None,
         trace: Trace | None = None,
     ) -> None:
         self.model = on_protocol(model)
         self.chunk = check_int("prefill_chunk", prefill_chunk, 1)
         self.use_cache = use_cache and self.model.no_cache_reason is None
         self.recorder = Recorder(trace, self.model.device)
+        self.reuse = Reuse(prompt_cache, self.model, self.recorder)
+        if self.reuse.is_on:
+            self.require_cache("prompt_cache")
+            if not use_cache:
+                raise ValueError("prompt_cache cannot be used with use_cache=False")
         self._split_rows = split_rows  # whether unlike rows may run in separate passes
         self._model_ignores_cache = False  # only its first pass can show that it does
 
@@ -82,6 +89,7 @@ class Runner:
 
         check_memory("a step's logits", 8 * len(sequences) * keep * model.vocab_size, model.device)
         tokens = sum(map(len, step.spans))
+        self.reuse.has_unchecked_keys = True
         with self.recorder.prefill(tokens) if trace_as_prefill else nullcontext():
             if parts == [step] and step.width >= keep:  # the usual case: nothing was split
                 return self._chunk_by_chunk(step)
@@ -129,6 +137,8 @@ class Runner:
             raise ValueError(f"{feature} needs our cache, but {reason}")
 
     def go_uncached_if_need_be(self, tokens: int) -> None:
+        if self.reuse.is_on:
+            self.require_cache("prompt_cache", tokens)
         if reason := self.model.why_no_cache(tokens):
             warn(f"{reason}, so it runs one row at a time and uncached, which is slow")
             self.use_cache = False
