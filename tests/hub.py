@@ -12,7 +12,7 @@ COMMIT = "a" * 40
 
 @contextmanager
 def serve(root):
-    """Each root/OWNER/NAME is a repository. Yields the server's address."""
+    """Each root/OWNER/NAME is a repository, and NAME@BRANCH its branch. Yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -39,15 +39,25 @@ def serve(root):
             server.shutdown()
 
 
+def commit_of(branch):
+    return hashlib.sha1(branch.name.encode()).hexdigest()
+
+
 def answer(root, parts):
     is_api = parts[:2] == ["api", "models"]
-    owner, name, action, _revision, *rest = [*parts[2 * is_api :], "", "", "", ""]
+    owner, name, action, revision, *rest = [*parts[2 * is_api :], "", "", "", ""]
     repository = root / owner / name
     if name == "gated":
         return 403, {"X-Error-Code": "GatedRepo"}, b""
     if not name or not repository.is_dir():
         return 404, {"X-Error-Code": "RepoNotFound"}, b""
-    target, headers = repository.joinpath(*rest), {"X-Repo-Commit": COMMIT}
+    commit = COMMIT
+    if revision not in ("", "main", COMMIT):
+        branches = {commit_of(path): path for path in repository.parent.glob(f"{name}@*")}
+        commit = revision if revision in branches else commit_of(root / f"{name}@{revision}")
+        if (repository := branches.get(commit)) is None:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+    target, headers = repository.joinpath(*rest), {"X-Repo-Commit": commit}
     if not target.exists():
         return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
     if not is_api:
@@ -55,7 +65,7 @@ def answer(root, parts):
         return 200, headers | {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, content
     files = [path for path in sorted(target.rglob("*")) if path.is_file()]
     names = [path.relative_to(repository).as_posix() for path in files]
-    body = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}
+    body = {"id": f"{owner}/{name}", "sha": commit, "siblings": [{"rfilename": n} for n in names]}
     if action == "tree":
         body = [
             {"type": "file", "path": n, "size": path.stat().st_size, "oid": COMMIT}

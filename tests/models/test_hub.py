@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import hub
+import peft
 import pytest
 import tiny
+from folders import edit
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 # The Hub's client reads its address on import, so the loads run in a process of their own.
@@ -17,11 +19,11 @@ import json, os, warnings
 import huggingface_hub, transformers
 from tutorial_code import chat_prompt, generate, load
 
-def outcome(name):
+def outcome(name, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            model, tokenizer = load(name, device="cpu")
+            model, tokenizer = load(name, device="cpu", **options)
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}"}
     found = {"eos": model.eos_ids, "warnings": [str(each.message) for each in caught]}
@@ -41,8 +43,20 @@ results = {name: outcome(name) for name in names}
 theirs = transformers.AutoTokenizer.from_pretrained(DEEPSEEK)
 results["theirs"] = theirs.decode(theirs.encode("a b c"))
 
+def pinned():
+    return {
+        "ours": outcome("me/chat", revision="old"),
+        "theirs": outcome("me/chat", revision="old", backend="transformers"),
+        "with adapter": outcome("me/chat", revision="old", adapter="me/lora"),
+        "adapter": outcome("me/lora"),
+    }
+
+results["pinned"], results["no revision"] = pinned(), outcome("me/chat", revision="nope")
+results["folders"] = [outcome("hub/me/chat@old", adapter=a) for a in (None, "hub/me/lora")]
+
 os.rename("hub", "gone")  # any request would now fail
 results["offline"] = {name: outcome(name) for name in ("me/chat", "me/half", "me/shards", "me/new")}
+results["pinned offline"] = pinned()
 print(json.dumps(results))
 """
 DEEPSEEK = "deepseek-ai/deepseek-coder-1.3b-base"
@@ -55,6 +69,16 @@ def save_chat_model(folder):
     tokenizer.chat_template = {"default": "plain", "tool_use": "tools{{ tools | length * 'x' }}"}
     tokenizer.save_pretrained(folder)
     assert (folder / "additional_chat_templates/tool_use.jinja").exists()
+
+
+def save_old_branch_and_its_adapter(root):
+    model, tokenizer = tiny.hf_model(seed=1, num_hidden_layers=1), tiny.letter_tokenizer()
+    tokenizer.chat_template = "old{{ tools | length * 'x' if tools }}"
+    model.save_pretrained(root / "me/chat@old")
+    tokenizer.save_pretrained(root / "me/chat@old")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=64)
+    peft.get_peft_model(model, config).save_pretrained(root / "me/lora")
+    edit(root / "me/lora", "adapter_config.json", base_model_name_or_path="me/chat", revision="old")
 
 
 def save_with_renamed_shards(folder):
@@ -82,6 +106,7 @@ def results(tmp_path_factory):
     save_chat_model(root / "me/chat")
     save_chat_model(root / "me/half")
     save_with_renamed_shards(root / "me/shards")
+    save_old_branch_and_its_adapter(root)
     save_with_a_misnamed_tokenizer_class(root / DEEPSEEK)
     (root / "me/empty").mkdir()
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
@@ -98,6 +123,19 @@ def results(tmp_path_factory):
 def test_what_a_half_filled_cache_lacks_is_fetched(results):
     assert results["me/chat"]["eos"] == [tiny.EOS, 9]
     assert results["me/chat"]["chats"] == ["plain", "toolsx"]
+
+
+@pytest.mark.parametrize("when", ["pinned", "pinned offline"])
+def test_a_revision_gives_every_file_and_an_adapter_finds_its_own(results, when):
+    pinned, (old, tuned) = results[when], results["folders"]
+    assert old["chats"] == ["old", "oldx"] and old["eos"] == [tiny.EOS]
+    assert results["me/chat"]["tokens"] != old["tokens"] != tuned["tokens"]
+    assert pinned["ours"] == pinned["theirs"] == old
+    assert pinned["with adapter"] == pinned["adapter"] == tuned
+
+
+def test_a_revision_that_does_not_exist_is_named(results):
+    assert "'me/chat' has no revision 'nope'" in results["no revision"]["error"]
 
 
 def test_shards_of_any_name_and_no_tokenizer(results):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .configs import check_fields
 
+_CONFIGS = ("config.json", "adapter_config.json")  # a model's, and an adapter's
 # Older checkpoints store these beside the weights, though they are only masks and tables.
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 # What a tensor's name gains if the model is saved inside DataParallel or torch.compile.
@@ -19,17 +20,21 @@ WRAPPER_NAMES = r"^(?:_orig_mod\.|module\.)+|_orig_mod\."
 class Checkpoint:
     """Gives its files by name, and fetches each from the Hub when it is first asked for."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
         name = os.fspath(name_or_folder)
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
         is_path = not isinstance(name_or_folder, str) or folder.is_absolute() or name[:1] in ".~"
         if is_path and self._folder is None:
             raise FileNotFoundError(f"there is no model folder at {name!r}")
-        # These two are for transformers' `from_pretrained`, which finds the files that it needs.
-        self.name = os.fspath(self._folder or name)
-        self.offline = self._folder is None and _is_offline(name)
-        if self.file("config.json") is None:
+        if revision is not None and self._folder is not None:
+            raise ValueError(f"revision={revision!r} is for the Hub, but {name!r} is a folder")
+        self.name, self.revision = os.fspath(self._folder or name), revision
+        self.offline = self._folder is None and _is_offline(name, revision)
+        # For transformers' `from_pretrained`, which finds the files that it needs.
+        self.hub_options: dict[str, Any] = {"local_files_only": self.offline}
+        self.hub_options |= {} if revision is None else {"revision": revision}
+        if not any(map(self.file, _CONFIGS)):
             raise FileNotFoundError(f"{name!r} is not a checkpoint: it has no config.json")
 
     def file(self, filename: str) -> Path | None:
@@ -39,7 +44,7 @@ class Checkpoint:
         if self._folder is not None:
             return path if (path := self._folder / filename).is_file() else None
         try:
-            return Path(hf_hub_download(self.name, filename, local_files_only=self.offline))
+            return Path(hf_hub_download(self.name, filename, **self.hub_options))
         except errors.LocalEntryNotFoundError as error:
             if not self.offline and _status(error.__cause__) != 404:  # a mirror's "no such file"
                 raise ConnectionError(f"could not fetch {filename} of {self.name!r}") from error
@@ -51,7 +56,8 @@ class Checkpoint:
         """Whether the Hub may have this file, though we cannot ask and the cache does not say."""
         from huggingface_hub import try_to_load_from_cache
 
-        return self.offline and try_to_load_from_cache(self.name, filename) is None
+        known = self.offline and try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return known is None
 
     def fields(self, filename: str) -> dict[str, Any] | None:
         """A JSON file's fields. transformers would skip a damaged one, or fail and not name it."""
@@ -85,18 +91,20 @@ class Checkpoint:
         return list(filter(None, paths))
 
 
-def _is_offline(name: str) -> bool:
+def _is_offline(name: str, revision: str | None) -> bool:
     """Ask the Hub once. With no network, each of transformers' requests would retry for long."""
     import huggingface_hub as hub
     from huggingface_hub import constants, errors, utils
 
     cached = False
     try:
-        cached = isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
+        found = (hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS)
+        cached = any(isinstance(path, str) for path in found)
         patience = 5 if cached else constants.HF_HUB_ETAG_TIMEOUT
         if constants.HF_HUB_OFFLINE:
             raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
-        url, headers = hub.hf_hub_url(name, "config.json"), utils.build_hf_headers()
+        url = hub.hf_hub_url(name, "config.json", revision=revision)
+        headers = utils.build_hf_headers()
         utils.hf_raise_for_status(hub.get_session().head(url, headers=headers, timeout=patience))
     except errors.EntryNotFoundError:
         pass
@@ -106,12 +114,15 @@ def _is_offline(name: str) -> bool:
         if isinstance(error, errors.GatedRepoError):
             message = f"{name!r} is gated: accept its terms on the Hub and log in"
             raise PermissionError(message) from error
+        if isinstance(error, errors.RevisionNotFoundError):
+            raise FileNotFoundError(f"{name!r} has no revision {revision!r}") from error
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             message = f"{name!r} is neither a folder nor a model on the Hub"
             raise FileNotFoundError(message) from error
         why = f"answered with error {_status(error)}" if _status(error) else "cannot be reached"
+        at = "" if revision is None else f" at revision {revision!r}"
         raise ConnectionError(
-            f"{name!r} is not a folder and is not in the local cache, and the Hub {why}"
+            f"{name!r} is not a folder and is not in the local cache{at}, and the Hub {why}"
         ) from error
     return False
 
@@ -138,8 +149,7 @@ class Weights:
                 name = re.sub(WRAPPER_NAMES, "", key)
                 self.saved_in_wrapper |= name != key
                 if not name.endswith(_NOT_WEIGHTS):
-                    name = name.removeprefix("model.").removeprefix("transformer.")
-                    self._places[name] = path, key
+                    self._places[_without_prefix(name)] = path, key
         self.unread = set(self._places)
 
     def __len__(self) -> int:
@@ -153,3 +163,19 @@ class Weights:
         self.unread.discard(name)
         with safe_open(path, "pt") as file:
             return file.get_tensor(key)
+
+
+class HeldWeights:
+    """`Weights`, for the tensors of a model that is in memory."""
+
+    def __init__(self, state_dict: dict[str, Tensor]) -> None:
+        self._tensors = {_without_prefix(name): tensor for name, tensor in state_dict.items()}
+        self.unread = set(self._tensors)
+
+    def read(self, name: str) -> Tensor:
+        self.unread.discard(name)
+        return self._tensors[name]
+
+
+def _without_prefix(name: str) -> str:
+    return name.removeprefix("model.").removeprefix("transformer.")

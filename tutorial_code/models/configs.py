@@ -65,12 +65,12 @@ def warn_of_ignored_rules(fields: Mapping[str, Any]) -> None:
         )
 
 
-def read_config(name: str, trust_remote_code: bool, offline: bool = False) -> Any:
+def read_config(name: str, trust_remote_code: bool, **hub_options: Any) -> Any:
     """The config. 4.57 ignores 5.x's `rope_parameters` without a word, so we respell them."""
     import transformers
 
     whole = transformers.AutoConfig.from_pretrained(
-        name, trust_remote_code=trust_remote_code, local_files_only=offline
+        name, trust_remote_code=trust_remote_code, **hub_options
     )
     config = whole.get_text_config()
     if transformers.__version__.startswith("4.") and getattr(config, "rope_parameters", None):

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ..chats import turn_end_ids
 from ..checks import check_attention, warn
+from . import lora
 from .adapter import Adapter
 from .attention import Attention, fused_attention
-from .checkpoint import WRAPPER_NAMES, Checkpoint, Weights
+from .checkpoint import WRAPPER_NAMES, Checkpoint, HeldWeights, Weights
 from .configs import (
     read_config,
     require_fields,
@@ -37,10 +38,8 @@ _OURS: dict[str, type[Llama] | type[GPT2]] = {
 }
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # If transformers finds no tokenizer, one of these shows that there was meant to be one.
-_TOKENIZER_FILES = (
-    *("tokenizer_config.json", "tokenizer.json", "vocab.json"),
-    *("vocab.txt", "tokenizer.model", "spiece.model"),
-)
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+_TOKENIZER_FILES = ("tokenizer_config.json", *_VOCABULARIES)
 
 MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 
@@ -55,11 +54,14 @@ def load(
     quantize: str | None = None,
     attention: Attention | None = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> tuple[Any, Any]:
     """A model, in eval mode, and its tokenizer (None if the checkpoint has none).
 
     Args:
-        name_or_folder: a name on the Hugging Face Hub, or a folder with a checkpoint.
+        name_or_folder: a name on the Hugging Face Hub, or a folder with a checkpoint. If it is
+            a LoRA adapter, its base model is loaded too.
         dtype: "float32", "bfloat16" or "float16", or that `torch.dtype`.
         device: "auto" takes a GPU if there is one.
         backend: "scratch" for our models, "transformers" for its model in our adapter, or "auto"
@@ -69,6 +71,8 @@ def load(
         quantize: "int8" stores the linear layers' weights in 8 bits.
         attention: your own `(q, k, v, mask, scale) -> output`.
         trust_remote_code: allow Python code that comes with the checkpoint to run.
+        revision: a branch, tag or commit of the Hub's repository `name_or_folder`.
+        adapter: the name or folder of a LoRA adapter, which is merged into the weights.
     """
     for name, value, allowed in (
         ("dtype", dtype, [*_DTYPES, *_DTYPES.values()]),
@@ -78,21 +82,30 @@ def load(
         if value not in allowed:
             raise ValueError(f"{name} must be one of {allowed[:3]}, got {value!r}")
     check_attention(attention)
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ValueError(f"revision must name a branch, tag or commit, got {revision!r}")
     dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype
     device = _usable_device(device)
     require_transformers("load")
 
-    checkpoint = Checkpoint(name_or_folder)
+    checkpoint, to_merge = _base_and_adapter(Checkpoint(name_or_folder, revision), adapter)
     fields = checkpoint.fields("config.json")  # refuses what would hang transformers
-    config = read_config(checkpoint.name, trust_remote_code, checkpoint.offline)
+    config = read_config(checkpoint.name, trust_remote_code, **checkpoint.hub_options)
     generation = checkpoint.fields("generation_config.json")
     if checkpoint.may_have_more("generation_config.json"):
         warn(f"generation_config.json of {checkpoint.name!r} is not cached, so EOS ids may be lost")
     warn_of_ignored_rules(generation or fields or {})
-    tokenizer = _load_tokenizer(checkpoint, trust_remote_code)
+    # An adapter's own tokenizer may have new tokens, or the chat template that it was trained on.
+    own_tokenizer = to_merge if to_merge and any(map(to_merge.file, _VOCABULARIES)) else None
+    tokenizer = _load_tokenizer(own_tokenizer or checkpoint, trust_remote_code)
     weights = Weights(checkpoint.safetensors(config))  # finds a truncated file, for either backend
     has_adapter = checkpoint.file("adapter_config.json") is not None
     make_linear = partial(fast_linear, pack=pack, quantize=quantize)
+    hf_model = None
+    if to_merge:  # in float32, as 16 bits would round most of a small change away
+        hf_model = _load_theirs(checkpoint, config, weights, torch.float32, trust_remote_code)
+        hf_model = lora.merge(hf_model, to_merge, len(tokenizer) if own_tokenizer else 0)
+        config = hf_model.config
 
     model: Any = None
     if backend != "transformers":
@@ -101,7 +114,8 @@ def load(
                 raise UnsupportedError("the checkpoint's own code (auto_map)")
             if has_adapter:
                 raise UnsupportedError("an adapter beside the weights (adapter_config.json)")
-            model = _load_ours(config, weights, dtype, device, make_linear)
+            source = weights if hf_model is None else HeldWeights(hf_model.state_dict())
+            model = _load_ours(config, source, dtype, device, make_linear)
         except UnsupportedError as error:
             if backend == "scratch":
                 raise ValueError(f"backend='scratch' does not support {error}") from None
@@ -111,7 +125,11 @@ def load(
     if model is None:
         if has_adapter and not find_spec("peft"):  # transformers would leave the adapter out
             raise ImportError(f"{checkpoint.name!r} has an adapter_config.json: pip install peft")
-        hf_model = _load_theirs(checkpoint, config, weights, dtype, trust_remote_code)
+        if hf_model is None:
+            hf_model = _load_theirs(checkpoint, config, weights, dtype, trust_remote_code)
+        else:
+            for weight in hf_model.parameters():  # not `to`, which would round RoPE's table too
+                weight.data = weight.data.to(dtype)
         model = Adapter(hf_model.to(device), attention)
         keeps_layers = "the checkpoint has an adapter" if has_adapter else model.no_cache_reason
         if not keeps_layers:
@@ -126,8 +144,28 @@ def load(
     return model.eval(), tokenizer
 
 
+def _base_and_adapter(
+    named: Checkpoint, adapter: str | os.PathLike[str] | None
+) -> tuple[Checkpoint, Checkpoint | None]:
+    """The model's checkpoint, and the adapter to merge into it, if there is one."""
+    to_merge = None
+    if adapter is not None:
+        to_merge = Checkpoint(adapter)
+    elif base := lora.base_of(named):
+        named, to_merge = base, named
+    if to_merge:
+        if named.file(lora.CONFIG):
+            raise ValueError(f"{named.name!r} has an adapter, so {to_merge.name!r} cannot be added")
+        lora.check_adapter(to_merge)
+    return named, to_merge
+
+
 def _load_ours(
-    config: Any, weights: Weights, dtype: torch.dtype, device: torch.device, make_linear: MakeLinear
+    config: Any,
+    weights: Weights | HeldWeights,
+    dtype: torch.dtype,
+    device: torch.device,
+    make_linear: MakeLinear,
 ) -> Llama | GPT2:
     """Builds the model empty and fills it layer by layer, so it is never held twice."""
     require_fields(config, model_type=tuple(_OURS), quantization_config=(), is_causal=(True,))
@@ -185,7 +223,7 @@ def _load_theirs(
         require_transformers("a checkpoint saved inside torch.compile or DataParallel", (5, 0))
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.name,
-        local_files_only=checkpoint.offline,
+        **checkpoint.hub_options,
         config=config,
         dtype=dtype,
         trust_remote_code=trust_remote_code,
@@ -214,9 +252,7 @@ def _load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            checkpoint.name,
-            local_files_only=checkpoint.offline,
-            trust_remote_code=trust_remote_code,
+            checkpoint.name, trust_remote_code=trust_remote_code, **checkpoint.hub_options
         )
         # With no vocabulary to read, transformers 5 makes a tokenizer of the special tokens alone.
         if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 1:
