@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .hf_bridge import hf_generate as hf_generate
     from .hf_bridge import hf_loop as hf_loop
     from .invariance import check_batch_invariance as check_batch_invariance
+    from .model_check import check_model as check_model
     from .models.attention import attention_mask as attention_mask
     from .models.attention import fused_attention as fused_attention
     from .models.attention import reference_attention as reference_attention
@@ -49,6 +50,7 @@ _HOMES = {
     "attention_mask": "models.attention",
     "chat_prompt": "chats",
     "check_batch_invariance": "invariance",
+    "check_model": "model_check",
     "decode_step": "runner",
     "fused_attention": "models.attention",
     "generate": "generation",
