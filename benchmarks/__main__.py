@@ -5,7 +5,7 @@ import argparse
 import torch
 import transformers
 
-from . import generation, growth, llama_cpp, memory, padding, quality, serving
+from . import evaluation, generation, growth, llama_cpp, memory, padding, quality, serving
 from .harness import describe_machine
 
 BENCHMARKS = {
@@ -25,6 +25,7 @@ BENCHMARKS = {
         growth.growth,
         serving.continuous,
         serving.speculation,
+        evaluation.multiple_choice,
     )
 }
 

@@ -1,0 +1,200 @@
+"""Our library as a model of lm-evaluation-harness. No other file imports this one, or the harness.
+
+Pass a `HarnessModel` to `lm_eval.simple_evaluate`, or run this file with the harness's own flags:
+
+    python -m tutorial_code.lm_harness --model tutorial-code --model_args pretrained=NAME ...
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from .checks import check_ids, check_int
+from .continuous import generate_continuous
+from .generation import generate
+from .models.loading import load
+from .models.ready import on_protocol
+from .runner import Runner
+from .sampling import Sampling
+from .scoring import Pair, score_ids
+from .tokenising import Tokenizer
+
+try:
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ImportError as error:
+    raise ImportError(f'this needs the harness: pip install "lm-eval>=0.4.13" ({error})') from error
+
+# The progress bar moves, and the harness's --use_cache saves, after this many requests.
+SCORED_AT_A_TIME, GENERATED_AT_A_TIME = 512, 128
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+
+
+@register_model("tutorial-code")
+class HarnessModel(TemplateLM):
+    """It tokenises and cuts texts as the harness's `hf` backend does, and so gives its results.
+
+    Args:
+        pretrained: a name or a folder for `load`, which gets `load_options`; or a model.
+        tokenizer: the tokenizer of a model that is already loaded.
+        batch_size: how many rows generate at once. Scoring chooses its own batches.
+        max_batch_size: the same, if `batch_size` is "auto".
+        max_length: the most tokens that the model reads; by default, its whole context.
+        add_bos_token: whether text gets special tokens; by default, the tokenizer decides.
+    """
+
+    def __init__(
+        self,
+        pretrained: Any,
+        tokenizer: Tokenizer = None,
+        *,
+        batch_size: int | str = "auto",
+        max_batch_size: int = 16,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        **load_options: Any,
+    ) -> None:
+        super().__init__()
+        self.model, self.tokenizer = pretrained, tokenizer
+        if isinstance(pretrained, str | os.PathLike):
+            if tokenizer is not None:
+                raise TypeError("tokenizer is for a loaded model; a checkpoint brings its own")
+            if load_options.get("device") == "cuda:0" and not torch.cuda.is_available():
+                del load_options["device"]  # the default of the harness's command line
+            self.model, self.tokenizer = load(pretrained, **load_options)
+        elif load_options:
+            raise TypeError(f"{min(load_options)} cannot be used with a model that is loaded")
+        if self.tokenizer is None:
+            raise ValueError("the harness gives text, so the model needs a tokenizer")
+        is_auto = str(batch_size).startswith("auto")
+        self.batch_size = check_int("batch_size", int(max_batch_size if is_auto else batch_size), 1)
+        context = on_protocol(self.model).context_length
+        self.max_length = context if max_length is None else check_int("max_length", max_length, 1)
+        if self.max_length > context:
+            raise ValueError(f"max_length={max_length} is above the model's context of {context}")
+        self.add_bos_token = add_bos_token
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What the first token of a text is scored after."""
+        bos_id = self.tokenizer.bos_token_id
+        return self.eot_token_id if bos_id is None else bos_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        if add_special_tokens is None:
+            has_bos = string.startswith(self.tokenizer.decode([self.prefix_token_id]))
+            add_special_tokens = not has_bos and self.add_bos_token is not False
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        """The harness's `loglikelihood` tokenises each pair of texts, and then calls this."""
+        runner, results = Runner(self.model), {}
+        pairs = [self._cut(context, target, runner) for _, context, target in requests]
+        order = sorted(range(len(pairs)), key=pairs.__getitem__)  # so that neighbours share most
+        with tqdm(total=len(pairs), desc="Scoring", disable=disable_tqdm) as bar:
+            for start in range(0, len(order), SCORED_AT_A_TIME):
+                rows = order[start : start + SCORED_AT_A_TIME]
+                scores = score_ids(Runner(self.model), [pairs[row] for row in rows])
+                for row, each in zip(rows, scores, strict=True):
+                    results[row] = sum(each.logprobs, 0.0), each.is_greedy
+                    if (texts := requests[row][0]) is not None:
+                        self.cache_hook.add_partial("loglikelihood", texts, results[row])
+                bar.update(len(rows))
+        return [results[row] for row in range(len(pairs))]
+
+    def _cut(self, context: list[int], target: list[int], runner: Runner) -> Pair:
+        """A long context loses its start. The last id is only judged, so it takes no room."""
+        room = self.max_length + 1 - len(target)
+        if room < 1:
+            raise ValueError(f"a continuation has {len(target)} tokens, over {self.max_length=}")
+        context, vocab_size = context[-room:] or [self.prefix_token_id], runner.model.vocab_size
+        return check_ids("a text", context, vocab_size), check_ids("a text", target, vocab_size)
+
+    def loglikelihood_rolling(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[float]:
+        """The log-probability of each whole text, which is read in windows if it is too long."""
+        windows, owners = [], []
+        for row, request in enumerate(requests):
+            ids, start = self.tok_encode(*request.args), self.prefix_token_id
+            for window in get_rolling_token_windows(ids, start, self.max_length, context_len=1):
+                windows.append((None, *make_disjoint_window(window)))
+                owners.append(row)
+        totals, scores = [0.0] * len(requests), self._loglikelihood_tokens(windows, disable_tqdm)
+        for row, (logprob, _) in zip(owners, scores, strict=True):
+            totals[row] += logprob
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        by_settings: dict[str, list[int]] = {}
+        for row, request in enumerate(requests):
+            by_settings.setdefault(repr(request.args[1]), []).append(row)
+        texts = {}
+        with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as bar:
+            for group in by_settings.values():
+                for start in range(0, len(group), GENERATED_AT_A_TIME):
+                    rows = group[start : start + GENERATED_AT_A_TIME]
+                    contexts, settings = zip(*(requests[row].args for row in rows), strict=True)
+                    for row, text in zip(rows, self._generate(contexts, settings[0]), strict=True):
+                        texts[row] = text
+                        self.cache_hook.add_partial("generate_until", requests[row].args, text)
+                    bar.update(len(rows))
+        return [texts[row] for row in range(len(requests))]
+
+    def _generate(self, contexts: Sequence[str], given: dict[str, Any]) -> list[str]:
+        settings = dict(normalize_gen_kwargs(given))
+        most, stops = settings.pop("max_gen_toks"), list(filter(None, settings.pop("until")))
+        settings.setdefault("temperature", 0.0)
+        samples = settings.pop("do_sample")
+        if settings.get("num_beams") == 1:
+            del settings["num_beams"]
+        if unknown := settings.keys() - _SAMPLING:
+            raise ValueError(f"the generation setting {min(unknown)!r} is not supported")
+        if samples and not settings["temperature"]:
+            raise ValueError("do_sample needs a temperature above 0")
+        if most >= self.max_length:
+            raise ValueError(f"max_gen_toks={most} leaves a prompt no room in {self.max_length=}")
+
+        prompts = [self.tok_encode(text)[most - self.max_length :] for text in contexts]
+        options = {"max_new_tokens": most, "stop": stops, "sampling": Sampling(**settings)}
+        options["tokenizer"] = self.tokenizer
+        if on_protocol(self.model).why_no_cache(max(map(len, prompts)) + most):
+            rows = generate(self.model, prompts, **options)
+        else:  # this loop reads a few-shot start only once
+            rows = generate_continuous(self.model, prompts, max_batch=self.batch_size, **options)
+        # Not `row.text`, which keeps a space in front that some tokenizers drop for the harness.
+        texts = [self.tokenizer.decode(row.token_ids, skip_special_tokens=True) for row in rows]
+        for stop in stops:
+            texts = [text.partition(stop)[0] for text in texts]
+        return texts
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()
