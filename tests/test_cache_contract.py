@@ -69,6 +69,13 @@ def test_every_kind_of_cache_is_tested():
     assert {type(make()) for make in CACHES.values()} == ours
 
 
+def test_keys_can_be_copied_out_of_one_row_and_onto_the_end_of_another(cache):
+    long = list(range(10, 90))
+    write(cache, {0: [1, 2, 3, 4, 5], 1: [6], 3: long})
+    cache.extend(1, [cache.read(0, 1), cache.read(3, 4)])
+    assert contents(cache) == [[1, 2, 3, 4, 5], [6, 2, 3, 4, 5, *long[4:]], [], long]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_cache_behaves_like_a_list_of_lists(cache, seed):
     chance, numbers = random.Random(seed), itertools.count(1)

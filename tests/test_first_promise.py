@@ -1,14 +1,23 @@
 """A row does not depend on its batch: whatever the loop, it equals that row alone and uncached."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import tiny
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tiny import assert_same
 
-from tutorial_code import Sampling, generate, generate_continuous, generate_speculative, prefill
+from tutorial_code import (
+    PromptCache,
+    Sampling,
+    generate,
+    generate_continuous,
+    generate_speculative,
+    prefill,
+)
 
 FAMILIES = ["llama", "llama-yarn", "mistral", "qwen2-window", "qwen3", "gpt2"]
 MODELS = [(family, "scratch") for family in FAMILIES] + [
@@ -35,11 +44,21 @@ samplings = st.none() | st.builds(
     repetition_penalty=st.sampled_from([1.0, 1.4]),
     frequency_penalty=st.sampled_from([0.0, 0.5]),
     seed=st.integers(0, 99),
+    logit_bias=st.none()
+    | st.dictionaries(token, st.sampled_from([4.0, -2.0, -math.inf]), max_size=3),
 )
+stops = st.lists(st.sampled_from(["e", " a", "b ", "k", "</s>"]), max_size=2)
+
+
+def favour_a_rise(ids, logits):
+    return logits + 3 * (torch.arange(tiny.VOCAB) > ids[0, -1])
+
+
+processors = st.sampled_from([[], [favour_a_rise]])
 
 
 @st.composite
-def requests(draw, greedy=False):
+def requests(draw, speculative=False):
     """Prompts, the options that each row has to itself, and those that all share."""
     opening = draw(ids)
     prompts = [opening + rest for rest in draw(st.lists(ids, min_size=2, max_size=5))]
@@ -48,17 +67,35 @@ def requests(draw, greedy=False):
     own = {
         "max_new_tokens": lengths,
         "min_new_tokens": [draw(st.integers(0, length)) for length in lengths],
-        "sampling": [s and replace(s, temperature=0) for s in chosen] if greedy else chosen,
+        "sampling": [s and replace(s, temperature=0) for s in chosen] if speculative else chosen,
     }
-    stop = draw(st.lists(st.sampled_from(["e", " a", "b ", "k"]), max_size=2))
-    return prompts, own, {"stop_ids": draw(st.lists(token, max_size=4)), "stop": stop}
+    shared = {"stop_ids": draw(st.lists(token, max_size=4))}
+    shared["top_logprobs"] = draw(st.sampled_from([0, 2]))
+    shared["n"] = 1 if speculative else draw(st.sampled_from([1, 3, 2]))
+    for name, values in (("stop", stops), ("logits_processors", processors)):
+        if draw(st.booleans()):
+            own[name] = [draw(values) for _ in prompts]
+        else:
+            shared[name] = draw(values)
+    return prompts, own, shared
+
+
+def used_cache(data, model, prompts):
+    """None, or a prompt cache that has met texts which start as some of these prompts do."""
+    if not data.draw(st.booleans(), label="prompt cache"):
+        return None
+    cache = PromptCache(data.draw(st.sampled_from([500, 20])))
+    earlier = [prompt[: data.draw(st.integers(0, 24))] for prompt in prompts]
+    generate(model, earlier, max_new_tokens=4, prompt_cache=cache)
+    return cache
 
 
 def each_alone(model, prompts, own, shared):
     options = [{name: values[row] for name, values in own.items()} for row in range(len(prompts))]
     return [
-        generate(model, [prompt], use_cache=False, **mine, **shared)[0]
+        row
         for prompt, mine in zip(prompts, options, strict=True)
+        for row in generate(model, [prompt], use_cache=False, **mine, **shared)
     ]
 
 
@@ -79,18 +116,21 @@ def test_generate(tiny_model, letters, family, backend, request_, data):
         prefix = prefix.select(picks) if len(prefix) > 1 else prefix
     how = {"prefill_chunk": data.draw(chunks), "shrink": not data.draw(st.booleans())}
     how["use_cache"] = data.draw(st.integers(0, 4)) < 4
+    if how["use_cache"] and not prefix:
+        how["prompt_cache"] = used_cache(data, model, prompts)
     batched = generate(model, suffixes, prefix=prefix, **how, **own, **shared)
     assert_same(batched, each_alone(model, prompts, own, shared))
 
 
 @every_model
 @seeded
-@given(requests(), st.sampled_from([3, 2, 5, 1]), st.integers(1, 5), st.none() | chunks, chunks)
-def test_continuous(tiny_model, letters, family, backend, request_, slots, page, spare, chunk):
+@given(requests(), st.sampled_from([3, 2, 5, 1]), st.integers(1, 5), st.none() | chunks, st.data())
+def test_continuous(tiny_model, letters, family, backend, request_, slots, page, spare, data):
     model, (prompts, own, shared) = tiny_model(family, backend=backend), request_
     shared["tokenizer"] = letters
     longest = max(len(p) + n for p, n in zip(prompts, own["max_new_tokens"], strict=True))
-    how = {"max_batch": slots, "page_size": page, "prefill_chunk": chunk}
+    how = {"max_batch": slots, "page_size": page, "prefill_chunk": data.draw(chunks)}
+    how["prompt_cache"] = used_cache(data, model, prompts)
     how["cache_tokens"] = spare and longest + spare  # tight enough to force preemption
     batched = generate_continuous(model, prompts, **how, **own, **shared)
     assert_same(batched, each_alone(model, prompts, own, shared))
@@ -98,7 +138,7 @@ def test_continuous(tiny_model, letters, family, backend, request_, slots, page,
 
 @every_model
 @seeded
-@given(requests(greedy=True), st.sampled_from(["lookup", "itself", "other"]), chunks, chunks)
+@given(requests(speculative=True), st.sampled_from(["lookup", "itself", "other"]), chunks, chunks)
 def test_speculative(tiny_model, letters, family, backend, request_, drafter, lookahead, chunk):
     model, (prompts, own, shared) = tiny_model(family, backend=backend), request_
     shared["tokenizer"] = letters
@@ -106,3 +146,13 @@ def test_speculative(tiny_model, letters, family, backend, request_, drafter, lo
     how = {"draft": draft, "lookahead": lookahead, "prefill_chunk": chunk}
     batched = generate_speculative(model, prompts, **how, **own, **shared)
     assert_same(batched, each_alone(model, prompts, own, shared))
+
+
+@pytest.mark.parametrize("loop", [generate, generate_continuous, generate_speculative])
+@seeded
+@given(requests(speculative=True), st.data())
+def test_rows_with_no_limit(letters, loop, request_, data):
+    model, (prompts, own, shared) = tiny.hf_model(max_position_embeddings=40), request_
+    shared["tokenizer"] = letters
+    own["max_new_tokens"] = [data.draw(st.sampled_from([None, n])) for n in own["max_new_tokens"]]
+    assert_same(loop(model, prompts, **own, **shared), each_alone(model, prompts, own, shared))

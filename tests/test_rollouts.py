@@ -1,4 +1,4 @@
-"""What a trainer needs: several samples of each prompt, and log-probabilities that match its own."""
+"""What a trainer needs: many samples of each prompt, and log-probabilities that match its own."""
 
 import peft
 import pytest

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of each family, and other small stand-ins for the tests."""
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -127,3 +128,6 @@ def assert_same(got, expected):
             assert getattr(one, name) == getattr(other, name), name
         for name in ("logprobs", "sampled_logprobs"):
             torch.testing.assert_close(getattr(one, name), getattr(other, name), atol=1e-3, rtol=0)
+        assert (one.top_logprobs is None) == (other.top_logprobs is None)
+        for best, others in zip(one.top_logprobs or [], other.top_logprobs or [], strict=True):
+            assert best == pytest.approx(others, abs=1e-3)

@@ -12,7 +12,7 @@ from copy import copy
 
 from torch import Tensor
 
-from .cache import Allocate, BaseCache, Keys, KVCache, Slots, fill_gaps
+from .cache import Allocate, BaseCache, Keys, KVCache, Slots, count_tokens, fill_gaps
 
 Home = tuple[KVCache, int]  # the group that holds a row, and the row's index in that group
 
@@ -106,6 +106,7 @@ class GroupedCache(BaseCache):
 
     def extend(self, row: int, pieces: Sequence[Keys]) -> None:
         group, index = self._homes[row]
+        group.grow(group.lengths[index] + sum(map(count_tokens, pieces)))
         group.extend(index, pieces)
 
     def _with_spare(self, tokens: int) -> int:
