@@ -1,4 +1,4 @@
-"""Find and read the chapters, for the tests that cover them all."""
+"""Find and read the chapters and recipes, for the tests that cover them all."""
 
 import ast
 import re
@@ -9,9 +9,10 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+RECIPES = sorted(ROOT.glob("notebooks/recipes/*.ipynb"))  # they need no exercises or widgets
+NOTEBOOKS = sorted([*ROOT.glob("notebooks/*.ipynb"), *RECIPES])
 PROJECT = ROOT / "notebooks/project.ipynb"  # it has a judge, in place of exercises and widgets
-CHAPTERS = [path for path in NOTEBOOKS if path != PROJECT]
+CHAPTERS = [path for path in NOTEBOOKS if path not in (PROJECT, *RECIPES)]
 
 
 @cache
@@ -40,7 +41,7 @@ def widget_cells(chapter):
 
 def in_reading_order():
     summary = (ROOT / "notebooks/SUMMARY.md").read_text(encoding="utf-8")
-    return [ROOT / "notebooks" / name for name in re.findall(r"\((\w+\.ipynb)\)", summary)]
+    return [ROOT / "notebooks" / name for name in re.findall(r"\(([\w/]+\.ipynb)\)", summary)]
 
 
 def topic(chapter):

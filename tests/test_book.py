@@ -53,7 +53,8 @@ def test_every_link_and_anchor_leads_somewhere(site):
 
 @each_notebook
 def test_a_page_holds_its_whole_chapter(site, chapter):
-    page = parse(site / f"{chapter.stem}.html").main
+    path = site / chapter.relative_to(ROOT / "notebooks").with_suffix(".html")
+    page = parse(path).main
     code = [block.get_text().rstrip() for block in page.select(":is(main, .code) > pre > code")]
     assert page.select_one("details.code:not([open]) summary").text == "Imports and set-up"
     assert not any("assert " in fold.text for fold in page.select("details.code")[1:])
@@ -67,7 +68,8 @@ def test_a_page_holds_its_whole_chapter(site, chapter):
     assert {cell.source for cell in code_cells(chapter, "solution")} <= open_code
     assert not page.select("details[open]")
 
-    assert (site / page.select_one("a[download]")["href"]).read_bytes() == chapter.read_bytes()
+    download = path.parent / page.select_one("a[download]")["href"]
+    assert download.read_bytes() == chapter.read_bytes()
     for verbatim in page.select("code, .output, math"):
         verbatim.extract()
     assert not re.search(r"\$|\\[a-z]{2}", page.get_text()), "a formula was not translated"

@@ -10,6 +10,7 @@ import pytest
 
 from tests.course import (
     CHAPTERS,
+    RECIPES,
     ROOT,
     code_cells,
     each_chapter,
@@ -30,10 +31,14 @@ def test_the_chapters_are_found():
     assert CHAPTERS[0].name == "00_the_loop.ipynb"
 
 
-@each_chapter
+def test_the_recipes_are_found():
+    assert {"chat", "rollouts"} <= {path.stem for path in RECIPES}
+
+
+@each_notebook
 def test_library_cells_match_the_library(chapter):
     cells = [cell for cell in code_cells(chapter) if "library" in tags(cell)]
-    assert cells or chapter == CHAPTERS[0], "no cell is tagged `library`"
+    assert cells or chapter not in CHAPTERS[1:], "no cell is tagged `library`"
     problems = [problem for cell in cells for problem in differences(cell.source, ROOT)]
     assert not problems, "\n\n".join(problems)
 

@@ -57,8 +57,9 @@ def execute(notebook: nbformat.NotebookNode, folder: Path, **client_options: Any
 def main(arguments: list[str] | None = None) -> int:
     """Run the named notebooks, or every chapter. One that fails is left as it was."""
     parser = argparse.ArgumentParser(description="Run notebooks and store their outputs in place.")
-    parser.add_argument("notebooks", nargs="*", type=Path, help="default: every chapter")
-    paths = parser.parse_args(arguments).notebooks or sorted(ROOT.glob("notebooks/*.ipynb"))
+    parser.add_argument("notebooks", nargs="*", type=Path, help="default: chapters and recipes")
+    every = sorted([*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("notebooks/recipes/*.ipynb")])
+    paths = parser.parse_args(arguments).notebooks or every
     if not paths:
         parser.error(f"there are no notebooks in {ROOT / 'notebooks'}")
     notebooks = {}
