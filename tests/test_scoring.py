@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import Scripted, random_ids
 
-from tutorial_code import Trace, prefill, score
+from tutorial_code import PromptCache, Trace, prefill, score
 from tutorial_code.runner import Runner
 from tutorial_code.scoring import score_ids
 
@@ -56,12 +56,13 @@ PIECES = st.lists(
     st.sampled_from([[3], [4], [3, 5], random_ids(9, 1), random_ids(9, 2)]), max_size=4
 )
 IDS = PIECES.map(lambda pieces: [token for piece in pieces for token in piece])
+PAIRS = st.lists(st.tuples(IDS.map(lambda ids: [6, *ids]), IDS), min_size=1, max_size=14)
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(
-    pairs=st.lists(st.tuples(IDS.map(lambda ids: [6, *ids]), IDS), min_size=1, max_size=14),
+    pairs=PAIRS,
     most_tokens=st.sampled_from([30, 8192]),
     chunk=st.sampled_from([3, 512]),
     with_prefix=st.booleans(),
@@ -73,6 +74,25 @@ def test_any_tree_scores_as_plain_passes(
     runner.model.most_tokens = most_tokens
     prefix = prefill(tiny_model(family), [c[:5] for c, _ in pairs]) if with_prefix else None
     assert_as_in_a_plain_pass(score_ids(runner, pairs, prefix), pairs, tiny.hf_model(family))
+
+
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@given(calls=st.lists(PAIRS, min_size=2, max_size=3), size=st.sampled_from([20, 70, 1000]))
+def test_a_prompt_cache_changes_no_score(tiny_model, calls, size):
+    cache, reference = PromptCache(size), tiny.hf_model()
+    for pairs in calls:
+        scores = score(tiny_model(), *zip(*pairs, strict=True), prompt_cache=cache)
+        assert_as_in_a_plain_pass(scores, pairs, reference)
+        cache.check_integrity()
+
+
+def test_a_prompt_cache_carries_the_start_to_the_next_call():
+    model, cache, trace = Scripted([5]), PromptCache(), Trace()
+    for question, expected in ((0, 150 + 12 + 5), (1, 12 + 5), (0, 1 + 5)):
+        score(model, START + QUESTIONS[question], CHOICES, prompt_cache=cache, trace=trace)
+        assert trace.prefill_tokens == expected
+    with pytest.raises(ValueError, match="together"):
+        score(model, [5], [6], prefix=prefill(model, [5]), prompt_cache=cache)
 
 
 def test_a_greedy_choice_is_told_from_one_that_leaves_it_on_a_shared_branch():

@@ -15,6 +15,7 @@ from .checks import check_context
 from .grouped_cache import GroupedCache
 from .prefix import Prefix, copy_prefix, encode_with_prefix
 from .prompts import Prompts, Tokenizer, encode, encode_after, split_prompts
+from .reuse import KeyStore
 from .runner import Runner
 from .tokenising import common_length
 from .trace import Trace
@@ -37,6 +38,7 @@ def score(
     *,
     tokenizer: Tokenizer = None,
     prefix: Prefix | None = None,
+    prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
 ) -> list[Score]:
@@ -45,7 +47,9 @@ def score(
     `attention_mask` belongs to the prompts. Every id of a continuation is scored. A continuation
     that is text gets the tokens of the whole text, of which the first may begin in the prompt.
     """
-    runner = Runner(model, trace=trace)
+    if prefix is not None and prompt_cache is not None:
+        raise ValueError("prefix and prompt_cache cannot be used together: pass whole prompts")
+    runner = Runner(model, prompt_cache=prompt_cache, trace=trace)
     if not isinstance(prompts, str) or attention_mask is not None:
         prompts = split_prompts(prompts, attention_mask)
     prompt_ids = encode_with_prefix(runner.model, prefix, prompts, tokenizer, None)
@@ -118,15 +122,19 @@ def score_ids(runner: Runner, pairs: list[Pair], prefix: Prefix | None = None) -
         before, batch = waiting.pop()
         rows, parents = [branch.ids for branch in batch], [branch.parent for branch in batch]
         cache = runner.new_cache(rows, limit=max(map(len, rows)))
+        # What may come from a kept cache, and one more id, which those always leave to be run.
+        starts = [[*branch.ids[: branch.waits_at], 0] for branch in batch]
         if before is not None:
             with runner.recorder.timing("cache"):
                 cache.copy_from(before, parents)
         elif prefix is not None:
-            copy_prefix(prefix, runner, cache, [b.ids[: b.waits_at + 1] for b in batch], parents)
+            copy_prefix(prefix, runner, cache, starts, parents)
         del before
+        runner.reuse.restore(cache, starts)
         _read(runner, cache, batch)
         children: list[_Branch] = []
         for row, branch in enumerate(batch):
+            runner.reuse.save(cache, row, branch.ids)
             longer = [text for text in branch.texts if len(text.ids) > len(branch.ids)]
             children += _branches(runner, longer, len(branch.ids), row)
         waiting += [(cache, batch) for batch in _batches(runner, children)]
