@@ -22,6 +22,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tutorial_code import Sampling, generate, load
 from tutorial_code.cli import job as cli_job
 from tutorial_code.cli import main
+from tutorial_code.cli import settings as cli_settings
 from tutorial_code.cli.arguments import DEFAULT_MODEL
 
 ROOT = Path(__file__).parent.parent
@@ -192,7 +193,9 @@ def test_stats_go_to_stderr(cli):
 )
 def test_model_flags_reach_load(cli, monkeypatch, flags, expected):
     given = {}
-    monkeypatch.setattr(cli_job, "load", lambda name, **kw: given.update(kw) or load(name, **kw))
+    monkeypatch.setattr(
+        cli_settings, "load", lambda name, **kw: given.update(kw) or load(name, **kw)
+    )
     result = cli("--prompt", "v", *flags)
     assert (result.out, result.err) == ("wxy\n", "")
     assert expected.items() <= given.items()
@@ -476,7 +479,7 @@ def test_an_unforeseen_error_gets_one_line_and_a_traceback_on_request(cli, monke
     def fail(*_, **__):
         raise RuntimeError("two\nlines\x1b[2J")
 
-    monkeypatch.setattr(cli_job, "load", fail)
+    monkeypatch.setattr(cli_settings, "load", fail)
     line = "tutorial-code: error: RuntimeError: two lines\\x1b[2J (--traceback shows where)\n"
     assert cli("--prompt", "a").err == line
     assert "in fail" in cli("--prompt", "a", "--traceback").err

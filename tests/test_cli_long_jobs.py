@@ -16,8 +16,8 @@ import pytest
 import test_cli
 from test_cli import COMMAND, ROOT, assert_refused, lines, records, watch
 
-from tutorial_code.cli import job as cli_job
 from tutorial_code.cli import output, signals
+from tutorial_code.cli import settings as cli_settings
 
 resource = pytest.importorskip("resource", reason="these signals, limits and links are POSIX's")
 babbler, cli, counter = test_cli.babbler, test_cli.cli, test_cli.counter
@@ -212,7 +212,7 @@ def test_a_process_that_was_really_killed_resumes(job, babbler):
 
 def test_resuming_with_no_file_starts_and_with_a_whole_one_loads_no_model(job, monkeypatch):
     assert job("--resume").code == 0
-    monkeypatch.setattr(cli_job, "load", None)
+    monkeypatch.setattr(cli_settings, "load", None)
     assert job("--resume", "--stats").code == 0
     assert folder() == {"out": job.unbroken}
 

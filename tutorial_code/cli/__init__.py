@@ -3,6 +3,7 @@
 torch takes seconds to import, so it waits until the flags and the prompts have been checked.
 """
 
+import sys
 import traceback
 import warnings
 from argparse import Namespace
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from .arguments import UsageError, parse_arguments
 from .output_files import check_output, open_output
 from .prompt_files import PromptFile, open_prompts
-from .records import PromptRecord
+from .records import OutputRows, PromptRecord
 from .signals import Signals
 from .terminal import log, say, standard_streams
 
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             say(f"error: {error}")
             return 2
         try:
-            _run(options, signals)
+            (_chat if options.interactive else _run)(options, signals)
         except BrokenPipeError:
             return signals.exit_code or PIPE_CLOSED  # the reader, such as `head`, has had enough
         except KeyboardInterrupt as interrupt:
@@ -43,6 +44,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _chat(options: Namespace, signals: Signals) -> None:
+    with signals.allowed():
+        if sys.stdin is None or sys.stdout is None:
+            raise ValueError("--interactive needs stdin and stdout, but one of them is closed")
+        from .chat import Chat
+
+        chat = Chat(options)
+    chat.run(signals)
+
+
 def _run(options: Namespace, signals: Signals) -> None:
     with ExitStack() as stack:
         with signals.allowed():
@@ -54,19 +65,20 @@ def _run(options: Namespace, signals: Signals) -> None:
             else:
                 numbered = enumerate(options.prompt, start=1)
                 prompts = [PromptRecord(content=text, origin=f"prompt {n}") for n, text in numbered]
-            output = stack.enter_context(open_output(options, prompts))
+            rows = OutputRows(prompts, options.n, with_logprobs=bool(options.top_logprobs))
+            output = stack.enter_context(open_output(options, rows))
             job = None
-            if not all(map(output.has, range(len(prompts)))):
+            if not all(map(output.has, range(len(prompts) * options.n))):
                 from .job import Job
 
-                job = Job(options, prompts, output)
+                job = Job(options, prompts, rows, output)
         try:
             if job:
                 job.run(signals)
             output.complete()
         except (Exception, KeyboardInterrupt) as error:
             if options.output:
-                error.add_note(output.save_finished_rows())
+                error.add_note(output.save_finished_rows(options.n))
             raise
 
 

@@ -1,11 +1,14 @@
 """The command line's flags, and every check on them that needs no model and no torch."""
 
 import argparse
+import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNLIMITED = "unlimited"
 FILTERS = ("top_k", "top_p", "min_p", "typical_p")
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -26,6 +29,20 @@ def _at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def _limit(text: str) -> int | str:
+    if text != UNLIMITED and not text.lstrip("+-").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a number or {UNLIMITED}, not {text!r}")
+    return text if text == UNLIMITED else _at_least(0)(text)
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token_id, _, amount = text.partition("=")
+    with suppress(ValueError):
+        if int(token_id) >= 0 and float(amount) < math.inf:
+            return int(token_id), float(amount)
+    raise argparse.ArgumentTypeError(f"must be like 13=2.5 or 13=-inf, not {text!r}")
 
 
 def _text(text: str) -> str:
@@ -55,15 +72,31 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_prompt_flags(add: Callable[..., object]) -> None:
-    add("--prompt", action="append", type=_text, metavar="TEXT", help="a prompt; may be repeated")
-    add("--prompts-file", metavar="FILE", help="text, JSON Lines, JSON, CSV or TSV; - is stdin")
+    add(
+        "--prompt",
+        action="append",
+        type=_text,
+        metavar="TEXT",
+        help="the text to continue; may be repeated",
+    )
+    add(
+        "--prompts-file",
+        metavar="FILE",
+        help="read prompts from text, JSON Lines, JSON, CSV or TSV; - is stdin",
+    )
     add(
         "--prompts-format",
         choices=["text", "jsonl", "json", "csv", "tsv"],
-        help="default: told by name and content",
+        help="the format of --prompts-file (default: told by its name and content)",
     )
+    add("--interactive", action="store_true", help="chat in the terminal, a message a line")
+    add("--system", type=_text, metavar="TEXT", help="the system prompt of an --interactive chat")
     add("--chat-template", action="store_true", help="send each prompt as a user's message")
-    add("--disable-thinking", action="store_true", help="give the template enable_thinking=False")
+    add(
+        "--disable-thinking",
+        action="store_true",
+        help="ask a reasoning model to answer without thinking first",
+    )
 
 
 def _add_model_flags(add: Callable[..., object]) -> None:
@@ -71,14 +104,20 @@ def _add_model_flags(add: Callable[..., object]) -> None:
         "--hf-model",
         default=DEFAULT_MODEL,
         metavar="NAME",
-        help="a Hub name or a folder (default: %(default)s)",
+        help="the model to run: a Hub name or a folder (default: %(default)s)",
     )
-    add("--device", default="auto", help="auto (the default), cpu, cuda, cuda:1, mps...")
+    add("--revision", metavar="REF", help="take --hf-model from this branch, tag or commit")
+    add("--adapter", metavar="NAME", help="merge this LoRA adapter: a Hub name or a folder")
+    add(
+        "--device",
+        default="auto",
+        help="where the model runs: cpu, cuda:1, mps... (default: a GPU if there is one)",
+    )
     add(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
         default="float32",
-        help="default: %(default)s",
+        help="the type of number to compute in (default: %(default)s)",
     )
     add(
         "--backend",
@@ -93,12 +132,18 @@ def _add_model_flags(add: Callable[..., object]) -> None:
         type=_at_least(1),
         default=16,
         metavar="N",
-        help="how many prompts run at once (default: %(default)s)",
+        help="how many rows run at once (default: %(default)s)",
     )
 
 
 def _add_length_flags(add: Callable[..., object]) -> None:
-    add("--max-new-tokens", type=_at_least(0), default=64, metavar="N", help="default: %(default)s")
+    add(
+        "--max-new-tokens",
+        type=_limit,
+        metavar="N",
+        help=f"the most tokens to add (default: 64, and {UNLIMITED} in a chat); {UNLIMITED} "
+        "goes on until a stop, or until the context is full",
+    )
     add(
         "--stop",
         action="append",
@@ -115,19 +160,49 @@ def _add_length_flags(add: Callable[..., object]) -> None:
 
 
 def _add_sampling_flags(add: Callable[..., object]) -> None:
-    add("--temperature", type=float, metavar="T", help="0 is greedy; 1 if only a filter is given")
+    add(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="divide the logits by T; 0 is greedy (default: 1 if a filter is given)",
+    )
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
     add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
     add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
     add("--typical-p", type=float, metavar="P", help="keep the most typical that add up to P")
     add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens seen")
-    add("--frequency-penalty", type=float, metavar="X", help="taken off a logit for each use")
-    add("--presence-penalty", type=float, metavar="X", help="taken off a logit for any use")
+    add(
+        "--frequency-penalty",
+        type=float,
+        metavar="X",
+        help="take X off a token's logit for each use",
+    )
+    add(
+        "--presence-penalty",
+        type=float,
+        metavar="X",
+        help="take X off a token's logit once it is used",
+    )
+    add(
+        "--logit-bias",
+        action="append",
+        type=_bias,
+        default=[],
+        metavar="ID=X",
+        help="add X to this token's logit; -inf bans it; may be repeated",
+    )
+    add("--n", type=_at_least(1), default=1, metavar="N", help="make N rows for each prompt")
     add("--seed", type=_at_least(0), metavar="N", help="make sampling repeatable")
 
 
 def _add_output_flags(add: Callable[..., object]) -> None:
     add("--output", metavar="FILE", help="write JSON Lines here instead of text; - is stdout")
+    add(
+        "--top-logprobs",
+        type=_at_least(1),
+        metavar="K",
+        help="add to --output each token's log-probability, and the K likeliest at its place",
+    )
     add("--overwrite", action="store_true", help="let --output replace a file")
     add("--resume", action="store_true", help="carry on from the rows that --output has")
     add("--stats", action="store_true", help="report token counts and speed")
@@ -136,11 +211,22 @@ def _add_output_flags(add: Callable[..., object]) -> None:
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = build_parser().parse_args(arguments)
-    if (options.prompt is None) == (options.prompts_file is None):
-        raise UsageError("give either --prompt or --prompts-file (see --help)")
+    if options.max_new_tokens is None and not options.interactive:
+        options.max_new_tokens = 64
+    elif options.max_new_tokens == UNLIMITED:
+        options.max_new_tokens = None
+    if options.interactive:
+        options.chat_template = True
+        for flag in ("prompt", "prompts_file", "output", "top_logprobs", "exact_length", "n"):
+            if getattr(options, flag) != build_parser().get_default(flag):
+                raise UsageError(f"--interactive cannot take --{flag}".replace("_", "-"))
+    elif (options.prompt is None) == (options.prompts_file is None):
+        raise UsageError("give either --prompt or --prompts-file, or --interactive (see --help)")
     for flag, needed in [
         ("disable_thinking", "chat_template"),
         ("prompts_format", "prompts_file"),
+        ("system", "interactive"),
+        ("top_logprobs", "output"),
         ("overwrite", "output"),
         ("resume", "output"),
     ]:
@@ -148,15 +234,17 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
             raise UsageError(f"--{flag} needs --{needed}".replace("_", "-"))
     if options.resume and options.output == "-":
         raise UsageError("--resume needs --output to be a file, not stdout")
-    if options.exact_length and options.max_new_tokens == 0:
+    if options.exact_length and not options.max_new_tokens:
         raise UsageError("--exact-length needs a positive --max-new-tokens")
     if options.exact_length and options.stop:
         raise UsageError("--exact-length never stops early, so it cannot take --stop")
-    for name in ("hf_model", "prompts_file", "output"):
+    for name in ("hf_model", "revision", "adapter", "prompts_file", "output"):
         if getattr(options, name) == "":  # usually a shell variable that was never set
             raise UsageError(f"--{name} is empty".replace("_", "-"))
     if "" in options.stop:
         raise UsageError("--stop is empty")
+    if len(dict(options.logit_bias)) < len(options.logit_bias):
+        raise UsageError("--logit-bias names an id twice")
     return options
 
 
@@ -164,7 +252,14 @@ def flags_that_shape_rows(options: argparse.Namespace) -> dict[str, Any]:
     """The flags that --resume must find unchanged. A job may move, or take a smaller batch."""
     names = ["hf_model", "dtype", "quantize", "chat_template", "disable_thinking", "max_new_tokens"]
     names += ["stop", "exact_length", "temperature", *FILTERS, *PENALTIES, "seed"]
+    names += ["revision", "adapter", "top_logprobs"]
     flags = {"--" + name.replace("_", "-"): getattr(options, name) for name in names}
-    if os.path.isdir(options.hf_model):
-        flags["--hf-model"] = os.path.realpath(options.hf_model)
+    # None stands for a flag that was not given, which is how an older version's run has these.
+    flags["--n"] = options.n if options.n > 1 else None
+    flags["--logit-bias"] = [f"{i}={amount}" for i, amount in sorted(options.logit_bias)] or None
+    if options.max_new_tokens is None:
+        flags["--max-new-tokens"] = UNLIMITED
+    for flag in ("--hf-model", "--adapter"):
+        if flags[flag] and os.path.isdir(flags[flag]):
+            flags[flag] = os.path.realpath(flags[flag])
     return flags

@@ -1,11 +1,11 @@
 """One run of the command line: from checked flags and prompts to written results."""
 
+import math
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,25 +14,19 @@ from tqdm import tqdm
 from ..checks import check_context
 from ..continuous import stream_continuous
 from ..generation import stream
-from ..models.loading import load
-from ..models.protocol import Model
 from ..models.ready import on_protocol
-from ..prompts import Tokenizer, chat_prompt, encode
+from ..prompts import chat_prompt, encode
 from ..results import Completion, Event
-from ..sampling import Sampling
-from .arguments import FILTERS, PENALTIES
 from .output import OrderedOutput
 from .prompt_files import PromptFile
-from .records import PromptRecord
+from .records import OutputRows, PromptRecord
+from .settings import load_model, sampling_from, seeded_for
 from .signals import Signals
 from .terminal import log, say, to_json
 
 # Results leave in the order of the prompts, so a slow row makes later ones wait in memory. Giving
 # the continuous loop this many batches at a time bounds that, and rarely leaves a seat empty.
 BATCHES_AT_A_TIME = 32
-# Row r is seeded with --seed + r * this. With a step of 1, the rows of --seed 1 would be those of
-# --seed 0, moved up by one.
-SEED_STEP_PER_ROW = 1 << 64
 # A tokenizer takes hundreds of bytes of memory for each byte of text, and aborts if it runs out.
 MOST_BYTES, MOST_BYTES_PER_TOKEN = 10_000_000, 100
 
@@ -41,11 +35,15 @@ class Job:
     """Making one loads the model and checks every prompt against it, but generates nothing."""
 
     def __init__(
-        self, options: Namespace, prompts: list[PromptRecord] | PromptFile, output: OrderedOutput
+        self,
+        options: Namespace,
+        prompts: list[PromptRecord] | PromptFile,
+        rows: OutputRows,
+        output: OrderedOutput,
     ) -> None:
-        self.options, self.prompts, self.output = options, prompts, output
-        self.sampling = _sampling(options)
-        self.model, self.tokenizer = _load(options)
+        self.options, self.prompts, self.rows, self.output = options, prompts, rows, output
+        self.sampling = sampling_from(options)
+        self.model, self.tokenizer = load_model(options)
         self.ready = on_protocol(self.model)
         self.prompt_tokens = self.longest_prompt = 0
         for _, prompt in self._remaining():
@@ -66,7 +64,7 @@ class Job:
                 if not options.output:
                     output.add(row, event.text or "")
                 if done := event.completion:
-                    text = to_json(self._record(prompt, done)) if options.output else ""
+                    text = to_json(self._record(row, prompt, done)) if options.output else ""
                     remark = self._verify_length(prompt, done) if options.exact_length else None
                     output.finish(row, text + "\n", remark)
                     new_tokens += len(done.token_ids)
@@ -82,23 +80,29 @@ class Job:
         # A bar must not be drawn through results on a terminal, or through lines kept in a log.
         on_terminal = sys.stderr.isatty()
         in_the_way = self.output.on_terminal() or (self.options.exact_length and not on_terminal)
+        total = len(self.prompts) * self.options.n
         return tqdm(
-            total=len(self.prompts),
-            initial=sum(map(self.output.has, range(len(self.prompts)))),
-            unit="prompt",
+            total=total,
+            initial=sum(map(self.output.has, range(total))),
+            unit="prompt" if self.options.n == 1 else "row",
             disable=in_the_way or not self.options.prompts_file,
             mininterval=0.1 if on_terminal else 10,  # a log keeps every redraw
         )
 
     def _remaining(self) -> Iterator[tuple[int, PromptRecord]]:
-        return ((row, p) for row, p in enumerate(self.prompts) if not self.output.has(row))
+        """The prompts that lack any of their rows, each after its number."""
+        n = self.options.n
+        for number, prompt in enumerate(self.prompts):
+            if not all(map(self.output.has, range(number * n, (number + 1) * n))):
+                yield number, prompt
 
     def _events(self) -> Generator[tuple[int, PromptRecord, Event], None, None]:
-        """Every event, with its prompt and that prompt's place among all of them."""
-        options = self.options
-        longest = self.longest_prompt + options.max_new_tokens - 1  # the last token is never read
-        continuous = options.prompts_file and not self.ready.why_no_cache(longest)
-        size = options.batch_size * (BATCHES_AT_A_TIME if continuous else 1)
+        """Every event, after its row's place in the output and that row's prompt."""
+        options, most = self.options, self.options.max_new_tokens
+        longest = self.ready.context_length if most is None else self.longest_prompt + most
+        cached = not self.ready.why_no_cache(longest - 1)  # the last token is never read
+        continuous = cached and (options.prompts_file or options.n > options.batch_size)
+        size = max(options.batch_size * (BATCHES_AT_A_TIME if continuous else 1) // options.n, 1)
         remaining = self._remaining()
         while group := list(islice(remaining, size)):
             ids = [self._ids(prompt) for _, prompt in group]
@@ -106,7 +110,9 @@ class Job:
                 "tokenizer": self.tokenizer,
                 "max_new_tokens": options.max_new_tokens,
                 "min_new_tokens": options.max_new_tokens if options.exact_length else 0,
-                "sampling": [self._sampling_of(row) for row, _ in group],
+                "sampling": [seeded_for(self.sampling, number) for number, _ in group],
+                "n": options.n,
+                "top_logprobs": options.top_logprobs or 0,
                 "stop": options.stop,
             }
             if continuous:
@@ -117,13 +123,11 @@ class Job:
                 events = stream(self.model, ids, **settings)
             with closing(events):
                 for event in events:
-                    yield *group[event.row], event
-
-    def _sampling_of(self, row: int) -> Sampling:
-        """Each row has a seed of its own, so that its text cannot depend on --batch-size."""
-        if self.sampling.seed is None:
-            return self.sampling
-        return replace(self.sampling, seed=self.sampling.seed + row * SEED_STEP_PER_ROW)
+                    place, sample = divmod(event.row, options.n)
+                    number, prompt = group[place]
+                    # A resumed prompt runs all of its rows again, so that each keeps its seed.
+                    if not self.output.has(row := number * options.n + sample):
+                        yield row, prompt, event
 
     def _ids(self, prompt: PromptRecord) -> list[int]:
         options = self.options
@@ -140,7 +144,9 @@ class Job:
             except Exception as error:  # A template is a program, and may raise anything.
                 raise ValueError(f"{prompt.origin}: {error}") from error
         ids = encode(prompt.origin, text_or_ids, self.ready, self.tokenizer)
-        check_context(prompt.origin, len(ids), options.max_new_tokens, self.ready.context_length)
+        check_context(
+            prompt.origin, len(ids), options.max_new_tokens or 0, self.ready.context_length
+        )
         return ids
 
     def _check_size(self, prompt: PromptRecord) -> None:
@@ -154,11 +160,22 @@ class Job:
                 f"is {limit:,}"
             )
 
-    def _record(self, prompt: PromptRecord, done: Completion) -> dict[str, object]:
+    def _record(self, row: int, prompt: PromptRecord, done: Completion) -> dict[str, object]:
         text = prompt.content
         if not isinstance(text, str):
             text = self.tokenizer.decode(done.prompt_ids, clean_up_tokenization_spaces=False)
-        return prompt.row(text, done.text, done.token_ids, done.finish_reason)
+        prompt = self.rows.of(prompt, row % self.options.n)
+        record = prompt.row(text, done.text, done.token_ids, done.finish_reason)
+        if done.top_logprobs is not None:
+            record["logprobs"] = list(map(_json_number, done.logprobs))
+            record["top_logprobs"] = [
+                [
+                    {"id": i, "token": self.tokenizer.decode([i]), "logprob": _json_number(value)}
+                    for i, value in best.items()
+                ]
+                for best in done.top_logprobs
+            ]
+        return record
 
     def _verify_length(self, prompt: PromptRecord, done: Completion) -> str:
         count, wanted = len(done.token_ids), self.options.max_new_tokens
@@ -167,30 +184,5 @@ class Job:
         return f"HF completion ({count} tokens): {to_json(done.text)}"
 
 
-def _load(options: Namespace) -> tuple[Model, Tokenizer]:
-    if not sys.stderr.isatty():
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()  # the Hub's too
-    model, tokenizer = load(
-        options.hf_model,
-        dtype=options.dtype,
-        device=options.device,
-        backend=options.backend,
-        quantize=options.quantize,
-        trust_remote_code=options.trust_remote_code,
-    )
-    if tokenizer is None:
-        raise ValueError(f"{options.hf_model} has no tokenizer files, so it cannot take text")
-    return model, tokenizer
-
-
-def _sampling(options: Namespace) -> Sampling:
-    names = ("temperature", *FILTERS, *PENALTIES, "seed")
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    given.setdefault("temperature", 1.0 if given.keys() & FILTERS else 0.0)
-    sampling = Sampling(**given)
-    if sampling.temperature <= 0 and (idle := [n for n in (*FILTERS, "seed") if n in given]):
-        flags = ", ".join("--" + name.replace("_", "-") for name in idle)
-        say(f"note: greedy decoding does not use {flags}; give a --temperature above 0 to sample")
-    return sampling
+def _json_number(logprob: float) -> float | None:
+    return round(logprob, 6) if math.isfinite(logprob) else None  # JSON has no infinity

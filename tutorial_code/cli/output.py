@@ -39,7 +39,7 @@ class OrderedOutput:
         """Every row has finished."""
         self._write_what_is_due()
 
-    def save_finished_rows(self) -> str:
+    def save_finished_rows(self, n: int = 1) -> str:
         """When a run is cut short, write the rows that were only waiting. Says what is saved."""
         later, written = sorted(self._finished), 0
         if not self._turn and not later:
@@ -49,7 +49,8 @@ class OrderedOutput:
             while written < len(later) and not self._failed:
                 self._write(later[written])
                 written += 1
-        saved = f"{self.name} has the rows of the first {self._turn} prompts"
+        first = f"rows of the first {self._turn} prompts" if n == 1 else f"first {self._turn} rows"
+        saved = f"{self.name} has the {first}"
         if written:
             saved += f", then {written} later ones that had finished"
         if written < len(later):

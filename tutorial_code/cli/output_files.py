@@ -111,8 +111,8 @@ class ResultFile(OrderedOutput):
         for ending in (NEW_BOOKMARK, PARTIAL + BOOKMARK, PARTIAL + NEW_BOOKMARK):
             _beside(self._target, ending).unlink(missing_ok=True)
 
-    def save_finished_rows(self) -> str:
-        saved = super().save_finished_rows()
+    def save_finished_rows(self, n: int = 1) -> str:
+        saved = super().save_finished_rows(n)
         if self._path != self._target and self._target.exists():
             saved += f"; {self._target} is unchanged"
         return saved + ("; add --resume to carry on" if self._started else "")

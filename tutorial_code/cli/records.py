@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Messages = list[dict[str, Any]]
@@ -13,6 +13,7 @@ LONGEST_RECORD = 10_000_000
 TOO_LONG = f"longer than the limit of {LONGEST_RECORD:,} characters"
 DEEPEST_RECORD = 100
 _TOO_DEEP = f"nested more deeply than the limit of {DEEPEST_RECORD} levels"
+LOGPROB_FIELDS = ("logprobs", "top_logprobs")  # what --top-logprobs adds to a row
 
 _ARRAY_STARTS = re.compile(r"\s*\[\s*")
 _ARRAY_GOES_ON = re.compile(r"\s*,\s*")
@@ -38,6 +39,23 @@ class PromptRecord:
             given = {"prompt": prompt, "messages": self.content}
         result = {"text": text, "token_ids": token_ids, "finish_reason": reason}
         return self.other_fields | given | result
+
+
+@dataclass(frozen=True)
+class OutputRows:
+    """The prompt of each row of the output: with --n, each prompt comes that many times."""
+
+    prompts: Iterable[PromptRecord]
+    n: int
+    with_logprobs: bool
+
+    def __iter__(self) -> Iterator[PromptRecord]:
+        return (self.of(prompt, sample) for prompt in self.prompts for sample in range(self.n))
+
+    def of(self, prompt: PromptRecord, sample: int) -> PromptRecord:
+        replaced = LOGPROB_FIELDS if self.with_logprobs else ()
+        fields = {name: x for name, x in prompt.other_fields.items() if name not in replaced}
+        return replace(prompt, other_fields=fields | ({"sample": sample} if self.n > 1 else {}))
 
 
 def parse_line(line: str, origin: str) -> PromptRecord:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .records import PromptRecord
+from .records import LOGPROB_FIELDS, PromptRecord
 from .terminal import to_json
 
 
@@ -36,12 +36,12 @@ class Bookmark:
             raise ValueError(f"{path} is in the way: it is damaged, or it is not ours") from None
 
     def check_same_job(self, new: "Bookmark", rows: Path) -> None:
-        if new.prompts != self.prompts:
-            raise ValueError(f"cannot resume {rows}: its run had other prompts")
         for flag, value in new.flags.items():
             if (before := self.flags.get(flag)) != value:
                 was, now = ("not given" if v is None else to_json(v) for v in (before, value))
                 raise ValueError(f"cannot resume {rows}: {flag} was {was}, and now it is {now}")
+        if new.prompts != self.prompts:
+            raise ValueError(f"cannot resume {rows}: its run had other prompts")
 
 
 def digest_of(prompts: Iterable[PromptRecord]) -> str:
@@ -92,6 +92,9 @@ def _is_row(line: bytes, prompt: PromptRecord) -> bool:
     try:
         row = json.loads(line)
         expected = prompt.row(row["prompt"], row["text"], row["token_ids"], row["finish_reason"])
+        expected |= {
+            name: row[name] for name in LOGPROB_FIELDS if name in row and name not in expected
+        }
         return line == f"{to_json(expected)}\n".encode()
     except (ValueError, TypeError, KeyError, RecursionError):
         return False

@@ -20,7 +20,7 @@ class Signals(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.exit_code = 0  # once a signal has come, what a shell reports for it
-        self._allowed = False
+        self._allowed = self._ctrl_c_waits = False
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
@@ -30,11 +30,24 @@ class Signals(ExitStack):
                     self.callback(signal.signal, number, signal.signal(number, self._handle))
         return self
 
+    def survive_ctrl_c(self) -> None:
+        """From now on, Ctrl-C ends only what is under way: it sets no exit code and no deadline."""
+
+        def handle(_number: int, _frame: object) -> None:
+            self._ctrl_c_waits = not self._allowed
+            if self._allowed:
+                self._allowed = False  # so that a second one cannot break into the tidying up
+                raise KeyboardInterrupt
+
+        if signal.getsignal(signal.SIGINT) == self._handle:
+            signal.signal(signal.SIGINT, handle)
+
     @contextmanager
     def allowed(self) -> Iterator[None]:
         try:
             self._allowed = True
-            if self.exit_code:
+            if self.exit_code or self._ctrl_c_waits:
+                self._allowed = self._ctrl_c_waits = False
                 raise KeyboardInterrupt
             yield
         finally:

@@ -1,0 +1,168 @@
+"""--interactive: on a real terminal, and with its messages from a pipe."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+import time
+
+import pytest
+import test_cli
+import tiny
+from test_cli import COMMAND, ROOT, SIZES, assert_refused, llama, save
+
+from tutorial_code.cli import chat
+
+pty = pytest.importorskip("pty", reason="Windows has no pseudo-terminals")
+babbler, cli, counter = test_cli.babbler, test_cli.cli, test_cli.counter
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The text of each prompt that the chat gives the model, after its trial at the start."""
+    seen, stream = [], chat.stream
+
+    def watched(model, ids, **settings):
+        seen.extend([bytes(ids[0]).decode()] if settings["trace"] else [])
+        return stream(model, ids, **settings)
+
+    monkeypatch.setattr(chat, "stream", watched)
+    return seen
+
+
+def test_a_turn_sees_the_chat_so_far_and_computes_only_what_is_new(cli, prompts):
+    stdin = "é\n\nb\\\nc\n/clear\nd\n/exit\ne\n".encode()
+    result = cli("--interactive", "--system", "S", "--stats", stdin=stdin)
+    assert (result.code, result.out) == (0, "vwxy\n" * 3)
+    assert prompts == [
+        "system:S;user:é;u",
+        "system:S;user:é;assistant:vwxy;user:b\nc;u",
+        "system:S;user:d;u",
+    ]
+    assert re.findall(r"\((\d+) from the cache", result.err) == ["0", "17", "14"]
+
+
+def test_whole_old_turns_give_way(cli, prompts):
+    result = cli("--interactive", "--system", "S", stdin=b"\n".join(b"%d" % n for n in range(12)))
+    assert result.out == "vwxy\n" * 12 and "no longer sees" in result.err
+    for number, prompt in enumerate(prompts):
+        assert re.fullmatch(rf"system:S;(user:\d+;assistant:vwxy;)*user:{number};u", prompt)
+        assert len(prompt) <= 96 and (number == 0 or f"user:{number - 1};" in prompt)
+
+
+def test_flags_apply_to_each_reply(cli):
+    assert cli("--interactive", "--disable-thinking", stdin=b"a").out == "xy\n"
+    assert cli("--interactive", "--stop", "x", stdin=b"a").out == "vw\n"
+    result = cli("--interactive", "--max-new-tokens", 1, stdin=b"a")
+    assert result.out == "v\n" and "cut off" in result.err
+    flags = ["--temperature", 9, "--seed", 1, "--max-new-tokens", 5]
+    first = cli("--chat-template", "--prompt", "a", *flags).out
+    both = cli("--interactive", *flags, stdin=b"a\na").out
+    assert both.startswith(first) and both != first * 2
+
+
+def test_a_model_without_our_cache_can_chat(cli, tmp_path):
+    folder = save(tiny.hf_model("gpt_neo", **SIZES), tmp_path / "neo")
+    result = cli("--interactive", "--max-new-tokens", 2, stdin=b"a\nb", model=folder)
+    assert result.code == 0 and "uncached" in result.err
+
+
+def test_what_cannot_work_is_refused(cli, babbler):
+    assert_refused(cli("--interactive", model=babbler), "no chat template")
+    assert_refused(cli("--interactive", "--system", "s" * 200), "room for: 96")
+    assert_refused(cli("--interactive", "--max-new-tokens", 128), "fills")
+    assert_refused(cli("--interactive", "--logit-bias", "999=1"), "id 999")
+    assert_refused(cli("--interactive", stdin=b"a" * 200), "room for: 96")
+    assert_refused(cli("--interactive", "--n", 2), "cannot take --n", code=2)
+
+
+class Terminal:
+    def __init__(self, *flags):
+        self.end, theirs = pty.openpty()
+        # A session's leader gets the first terminal that it opens, and so the signals of its keys.
+        command = ["sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(theirs), *COMMAND]
+        self.process = subprocess.Popen(
+            [*command, "--interactive", *map(str, flags)],
+            cwd=ROOT,
+            env=os.environ | {"TERM": "dumb"},
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        self._theirs, self._unread = theirs, b""
+
+    def type(self, keys, until):
+        """What is shown up to the first `until`."""
+        os.write(self.end, keys)
+        deadline = time.monotonic() + 120
+        while until not in self._unread:
+            assert time.monotonic() < deadline and self.process.poll() is None, self._unread[-500:]
+            if select.select([self.end], [], [], 0.2)[0]:
+                self._unread += os.read(self.end, 4096)
+        shown, _, self._unread = self._unread.partition(until)
+        return shown
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.end)
+        os.close(self._theirs)
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """Flags for a model that writes the escape character without end."""
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    folder = save(llama(32, max_position_embeddings=10**6), tmp_path_factory.mktemp("m"), template)
+    return "--hf-model", folder, "--device", "cpu", "--logit-bias", "27=99"
+
+
+def test_a_terminal_streams_and_survives_ctrl_c(endless):
+    with Terminal(*endless) as terminal:
+        terminal.type(b"", until=b">>> ")
+        for _ in range(2):
+            shown = terminal.type(b"hi\n", until=rb"\x1b" * 5)  # long before the reply's end
+            shown += terminal.type(b"\x03", until=b">>> ")
+            assert b"\x1b" not in shown and b"Traceback" not in shown
+        terminal.type(b"half a line", until=b"half a line")
+        time.sleep(0.3)  # Python's readline sees a signal only while it waits for a key
+        assert b"Ctrl-D leaves" in terminal.type(b"\x03", until=b">>> ")
+        assert b"error: " in terminal.type(b"\xff\n", until=b">>> ")
+        os.write(terminal.end, b"\x04")
+        assert terminal.process.wait(60) == 0
+
+
+def test_sigterm_still_ends_a_chat(endless):
+    with Terminal(*endless) as terminal:
+        terminal.type(b"", until=b">>> ")
+        terminal.type(b"hi\n", until=rb"\x1b")
+        terminal.process.terminate()
+        assert terminal.process.wait(60) == 143
+
+
+def test_a_reply_that_ctrl_c_cuts_short_stays_and_no_deadline_starts(cli, prompts, monkeypatch):
+    stream = chat.stream
+
+    def interrupted(*arguments, **settings):
+        for event in stream(*arguments, **settings):
+            if event.text == "x" and len(prompts) == 1:
+                signal.raise_signal(signal.SIGINT)
+            yield event
+
+    def run_as_if_typed(self, signals, run=chat.Chat.run):
+        monkeypatch.setattr(chat.sys.stdin, "isatty", lambda: True)
+        run(self, signals)
+
+    monkeypatch.setattr(chat, "stream", interrupted)
+    monkeypatch.setattr(chat.Chat, "run", run_as_if_typed)
+    monkeypatch.setattr("tutorial_code.cli.signals.threading.Timer", None)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # it may have been ignored
+    try:
+        result = cli("--interactive", stdin=b"a\nb")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (result.code, result.out) == (0, "vw\nvwxy\n")
+    assert prompts[1] == "user:a;assistant:vw;user:b;u"

@@ -1,0 +1,56 @@
+"""From flags to a model and its settings, for a job and for a chat."""
+
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from ..models.loading import load
+from ..models.protocol import Model
+from ..prompts import Tokenizer
+from ..sampling import Sampling
+from .arguments import FILTERS, PENALTIES
+from .terminal import say
+
+# Prompt r is seeded with --seed + r * this. With a step of 1, the rows of --seed 1 would be those
+# of --seed 0, moved up by one.
+SEED_STEP_PER_ROW = 1 << 64
+
+
+def load_model(options: Namespace) -> tuple[Model, Tokenizer]:
+    if not sys.stderr.isatty():
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()  # the Hub's too
+    model, tokenizer = load(
+        options.hf_model,
+        dtype=options.dtype,
+        device=options.device,
+        backend=options.backend,
+        quantize=options.quantize,
+        trust_remote_code=options.trust_remote_code,
+        revision=options.revision,
+        adapter=options.adapter,
+    )
+    if tokenizer is None:
+        raise ValueError(f"{options.hf_model} has no tokenizer files, so it cannot take text")
+    return model, tokenizer
+
+
+def sampling_from(options: Namespace) -> Sampling:
+    names = ("temperature", *FILTERS, *PENALTIES, "seed")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    given.setdefault("temperature", 1.0 if given.keys() & FILTERS else 0.0)
+    sampling = Sampling(**given, logit_bias=dict(options.logit_bias) or None)
+    if sampling.temperature <= 0 and (idle := [n for n in (*FILTERS, "seed") if n in given]):
+        flags = ", ".join("--" + name.replace("_", "-") for name in idle)
+        say(f"note: greedy decoding does not use {flags}; give a --temperature above 0 to sample")
+    if sampling.temperature <= 0 and options.n > 1:
+        say("note: greedy decoding makes all --n rows of a prompt alike; give a --temperature")
+    return sampling
+
+
+def seeded_for(sampling: Sampling, number: int) -> Sampling:
+    """Each prompt has a seed of its own, so that its text cannot depend on --batch-size."""
+    if sampling.seed is None:
+        return sampling
+    return replace(sampling, seed=sampling.seed + number * SEED_STEP_PER_ROW)
