@@ -254,7 +254,8 @@ def test_an_error_is_shown_with_the_users_own_line():
 
 
 def test_the_tolerance_and_the_shortest_context():
-    assert check_model(build(WRONG["RoPE from 0"][0], 0.02), tolerance=0.5)
+    faint = build(WRONG["RoPE from 0"][0], 0.02)
+    assert 0 < check_model(faint).gap < 0.01 and check_model(faint, tolerance=0.5)
     with pytest.raises(ValueError, match="tolerance"):
         check_model(build({}), tolerance=-1)
     assert check_model(build({"50, 64, 0": "50, 8, 0"}))

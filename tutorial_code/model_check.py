@@ -31,6 +31,7 @@ class ModelReport:
     passed: list[str]
     failed: str | None = None  # the first trial that disagreed, and how; none is run after it
     mistake: str | None = None  # its likely cause
+    gap: float | None = None  # by how much its logits differed, at most
     notes: list[str]
 
     def __bool__(self) -> bool:
@@ -46,8 +47,8 @@ class ModelReport:
 class _Disagreement(Exception):
     """What was seen. `mistake` is given where the evidence says more than the trial's name."""
 
-    def __init__(self, seen: str, mistake: str | None = None) -> None:
-        self.seen, self.mistake = seen, mistake
+    def __init__(self, seen: str, mistake: str | None = None, gap: float | None = None) -> None:
+        self.seen, self.mistake, self.gap = seen, mistake, gap
 
 
 def check_model(model: Any, *, tolerance: float | None = None) -> ModelReport:
@@ -64,14 +65,16 @@ def check_model(model: Any, *, tolerance: float | None = None) -> ModelReport:
         try:
             trial()
         except _Disagreement as found:
-            seen, mistake = found.seen, found.mistake or likely
+            seen, mistake, gap = found.seen, found.mistake or likely, found.gap
         except Exception as error:  # the user's code may raise anything
-            seen, mistake = _describe(error), _cause_of(error) or likely
+            seen, mistake, gap = _describe(error), _cause_of(error) or likely, None
         else:
             passed.append(name)
             continue
         failed = f"{name}: {seen}"
-        return ModelReport(passed=passed, failed=failed, mistake=mistake, notes=bench.notes)
+        return ModelReport(
+            passed=passed, failed=failed, mistake=mistake, gap=gap, notes=bench.notes
+        )
     return ModelReport(passed=passed, notes=bench.notes)
 
 
@@ -183,8 +186,8 @@ class _Bench:
         """Logits [T, V] against the reference for the positions before `end`."""
         expected = self.expected[text][end - len(logits) : end]
         if not self.close(logits, expected):
-            gap = (logits - expected).abs()[logits != expected].max()
-            raise _Disagreement(f"logits differ by up to {gap:.2g}")
+            gap = float((logits - expected).abs()[logits != expected].max())
+            raise _Disagreement("the logits differ", gap=gap)
 
     def take_reference(self) -> None:
         self.expected = [self.run([ids], None, self.length)[0] for ids in self.texts]
@@ -266,7 +269,7 @@ class _Bench:
                 for text, (end, count) in enumerate(zip(ends, counts, strict=True)):
                     self.compare(logits[text, -count:], text, end)
             except _Disagreement as found:
-                raise _Disagreement(found.seen, self.diagnose(cache)) from None
+                raise _Disagreement(found.seen, self.diagnose(cache), found.gap) from None
             if logits.isnan().any() and not self.model.runs_unpadded:
                 advice = f"a pad sees no key, and a softmax over nothing is NaN. {USE_THE_MASK}"
                 raise _Disagreement("a pad's logits are NaN", advice)
