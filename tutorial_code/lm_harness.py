@@ -143,7 +143,8 @@ class HarnessModel(TemplateLM):
         for row, request in enumerate(requests):
             ids, start = self.tok_encode(*request.args), self.prefix_token_id
             for window in get_rolling_token_windows(ids, start, self.max_length, context_len=1):
-                windows.append((None, *make_disjoint_window(window)))
+                context, target = make_disjoint_window(window)
+                windows.append((None, context, target))
                 owners.append(row)
         totals, scores = [0.0] * len(requests), self._loglikelihood_tokens(windows, disable_tqdm)
         for row, (logprob, _) in zip(owners, scores, strict=True):
