@@ -5,7 +5,7 @@ import argparse
 import torch
 import transformers
 
-from . import evaluation, generation, growth, llama_cpp, memory, padding, quality, serving
+from . import evaluation, generation, growth, jobs, llama_cpp, memory, padding, quality, serving
 from .harness import describe_machine
 
 BENCHMARKS = {
@@ -25,6 +25,8 @@ BENCHMARKS = {
         growth.growth,
         serving.continuous,
         serving.speculation,
+        jobs.rollouts,
+        jobs.chat,
         evaluation.multiple_choice,
     )
 }

@@ -1,10 +1,13 @@
 """The benchmarks' bookkeeping. Nothing here depends on a time."""
 
 import tiny
+from transformers import DynamicCache
 
+from benchmarks import jobs
 from benchmarks.harness import Result, Timed, print_race, race
 from benchmarks.llama_cpp import like_for_like
 from benchmarks.workloads import RAGGED, Work, run_ours, run_theirs
+from tutorial_code import PromptCache
 
 
 def test_contenders_warm_up_and_then_take_turns():
@@ -42,3 +45,23 @@ def test_both_libraries_are_given_the_same_work():
     assert [len(ids) for ids in tokens] == work.lengths
     assert run_ours(model)(work) == tokens
     assert (len(RAGGED), sum(RAGGED)) == (16, 16 * 32)
+
+
+def test_rollouts_agree_and_follow_the_changing_adapter():
+    contenders = jobs.rollout_contenders(jobs.with_lora(tiny.hf_model()), top_k=1)
+    work = Work([tiny.random_ids(4, seed) for seed in range(4)], [12] * 4)
+    ours, *theirs = ([run(work), run(work)] for run in contenders.values())
+    assert theirs == [ours, ours] and ours[0] != ours[1]
+    assert [len(ids) for ids in ours[0]] == [12] * 4 * jobs.GROUP
+
+
+def test_a_cache_kept_by_hand_changes_no_reply_and_reads_only_what_is_new():
+    model, widths = tiny.hf_model(eos_token_id=None), []
+    first = tiny.random_ids(9, 0)
+    reply = jobs.their_replies(model, None)(first)
+    prompts = [first, [*first, *reply, 5], [*first[:6], first[6] - 1, 5]]
+    expected = list(map(jobs.their_replies(model, None), prompts))
+    assert list(map(jobs.our_replies(model, PromptCache()), prompts)) == expected
+    model.get_input_embeddings().register_forward_hook(lambda _, x, y: widths.append(y.shape[1]))
+    assert list(map(jobs.their_replies(model, DynamicCache()), prompts)) == expected
+    assert widths[:: jobs.REPLY_TOKENS] == [9, 2, 2]
