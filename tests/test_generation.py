@@ -364,20 +364,25 @@ def test_a_stream_checks_its_arguments_before_it_is_read():
 
 
 @pytest.mark.parametrize(
-    ("loop", "streamed"), [(generate, stream), (generate_continuous, stream_continuous)]
+    ("loop", "twin", "callee", "more"),
+    [
+        (generate, stream, "_start", {"is_stream": False}),
+        (stream, generate, "_start", {"is_stream": True}),
+        (generate_continuous, stream_continuous, "stream_continuous", {}),
+    ],
 )
-def test_a_loop_passes_every_argument_to_its_stream(loop, streamed, monkeypatch):
+def test_a_loop_passes_every_argument_on(loop, twin, callee, more, monkeypatch):
     parameters = inspect.signature(loop).parameters
-    assert parameters == inspect.signature(streamed).parameters
+    assert parameters == inspect.signature(twin).parameters
     given, received = {name: object() for name in parameters}, {}
 
     def receive(model, prompts, **options):
         received.update(model=model, prompts=prompts, **options)
         return []
 
-    monkeypatch.setattr(inspect.getmodule(loop), streamed.__name__, receive)
+    monkeypatch.setattr(inspect.getmodule(loop), callee, receive)
     loop(**given)
-    assert received == given
+    assert received == given | more
 
 
 def test_every_loop_has_the_defaults_of_generate():

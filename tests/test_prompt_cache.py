@@ -96,10 +96,10 @@ def test_a_reply_that_is_cut_short_is_kept(tiny_model, loop, ending):
 def test_pages_that_were_never_filled_are_not_kept(tiny_model):
     """The second row counts the pages that it shares as held before the first has filled them."""
     options = {"max_new_tokens": [5, 5, 0], "page_size": 4, "prompt_cache": PromptCache()}
-    found(tiny_model(), [7, 8], options["prompt_cache"])
+    found(tiny_model(), SYSTEM[:2], options["prompt_cache"])
     next(events := stream_continuous(tiny_model(), [SYSTEM] * 3, **options))
     events.close()
-    assert found(tiny_model(), SYSTEM, options["prompt_cache"]) == 0
+    assert found(tiny_model(), SYSTEM, options["prompt_cache"]) == 2
 
 
 def test_texts_share_their_start_and_the_least_recently_used_goes(tiny_model):

@@ -122,8 +122,9 @@ class User:
         with interrupted(self.random.randint(1, 4000)):
             self.run(generate, generate_continuous, prompts, options)
 
-    def open_a_stream(self):
+    def open_a_stream(self, **fixed):
         prompts, options = self.request()
+        options |= fixed
         texts = [list(ids) for ids in prompts for _ in range(options["n"])]
         self.streams.append((self.run(stream, stream_continuous, prompts, options), texts))
         self.read_a_stream()
@@ -163,7 +164,18 @@ def test_random_calls_on_a_model_that_changes(seed):
     model = two_adapters()
     user = User(model, PromptCache([15, 60, 500][seed % 3]), seed)
     weight = model.get_base_model().model.embed_tokens.weight
+
+    def for_a_part_of_a_stream():
+        user.open_a_stream(max_new_tokens=8)
+        with model.disable_adapter():
+            user.read_a_stream()
+        user.read_a_stream()
+        user.streams.pop()[0].close()
+        user.revisit()
+
     changes = [
+        for_a_part_of_a_stream,
+        for_a_part_of_a_stream,
         lambda: model.set_adapter("one"),
         lambda: model.set_adapter("two"),
         lambda: weight.data.neg_(),
@@ -171,7 +183,7 @@ def test_random_calls_on_a_model_that_changes(seed):
         user.cache.clear,
     ]
     for _ in range(40):
-        if user.random.random() < 0.15:
+        if user.random.random() < 0.25:
             user.random.choice(changes)()
         with model.disable_adapter() if user.random.random() < 0.1 else nullcontext():
             user.act()
