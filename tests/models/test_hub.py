@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 SCRIPT = """
 import json, os, warnings
 import huggingface_hub, transformers
+import peft  # here, as it may warn on import, which says nothing about a load
 from tutorial_code import chat_prompt, generate, load
 
 def outcome(name, **options):
