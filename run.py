@@ -62,6 +62,7 @@ _FILES = [
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": [*_FILES, "special_tokens_map.json"],
     "HuggingFaceTB/SmolLM2-360M-Instruct": [*_FILES, "special_tokens_map.json"],
+    "HuggingFaceTB/SmolLM3-3B": ["chat_template.jinja"],  # chapter 10 needs no more of it
     "distilbert/distilgpt2": _FILES,
 }
 
@@ -160,7 +161,7 @@ def install_packages(build: str) -> None:
         )
     say("installing transformers, JupyterLab and the test tools")
     # torch is named again so that no other package can swap it for a different build.
-    if not pip_install(torch, f"transformers=={TRANSFORMERS_VERSION}", "-e", ".[notebooks,dev]"):
+    if not pip_install(torch, f"transformers=={TRANSFORMERS_VERSION}", "-e", ".[notebooks,peft,dev]"):
         raise SetupError("could not install the packages; the reason is above")
 
 

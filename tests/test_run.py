@@ -71,7 +71,7 @@ def test_the_first_start_installs_fetches_and_opens_chapter_0(machine, capsys):
     assert machine.run() == 0
     torch, packages = machine.installs
     assert torch == "-m pip install torch==2.13.0+cpu"
-    assert "torch==2.13.0+cpu transformers==5.27.1 -e .[notebooks,dev]" in packages
+    assert "torch==2.13.0+cpu transformers==5.27.1 -e .[notebooks,peft,dev]" in packages
     assert "download_missing_models" in machine.steps[-1]
     assert machine.started[:3] == [str(run.venv_python()), "-m", "classroom.lab"]
     assert "--ip=127.0.0.1" in machine.started
@@ -298,6 +298,7 @@ def test_conda_and_run_py_install_the_same_things():
     *conda, pip = yaml.safe_load((REPOSITORY / "environment.yml").read_text())["dependencies"]
     extras = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     assert f"pytorch-cpu={run.TORCH_VERSION.rpartition('.')[0]}" in conda
+    del extras["optional-dependencies"]["harness"]  # heavy, so only .ci/run installs it
     assert pip["pip"] == [
         f"transformers=={run.TRANSFORMERS_VERSION}",
         f"-e .[{','.join(extras['optional-dependencies'])}]",

@@ -21,14 +21,17 @@ if TYPE_CHECKING:
     from .hf_bridge import hf_generate as hf_generate
     from .hf_bridge import hf_loop as hf_loop
     from .invariance import check_batch_invariance as check_batch_invariance
+    from .model_check import check_model as check_model
     from .models.attention import attention_mask as attention_mask
     from .models.attention import fused_attention as fused_attention
     from .models.attention import reference_attention as reference_attention
     from .models.loading import load as load
     from .prefix import Prefix as Prefix
     from .prefix import prefill as prefill
+    from .prompt_cache import PromptCache as PromptCache
     from .results import Completion as Completion
     from .results import Event as Event
+    from .results import logprob_tensor as logprob_tensor
     from .results import to_tensors as to_tensors
     from .runner import decode_step as decode_step
     from .sampling import Sampling as Sampling
@@ -41,11 +44,13 @@ _HOMES = {
     "Event": "results",
     "KVCache": "cache",
     "Prefix": "prefix",
+    "PromptCache": "prompt_cache",
     "Sampling": "sampling",
     "Trace": "trace",
     "attention_mask": "models.attention",
     "chat_prompt": "chats",
     "check_batch_invariance": "invariance",
+    "check_model": "model_check",
     "decode_step": "runner",
     "fused_attention": "models.attention",
     "generate": "generation",
@@ -55,6 +60,7 @@ _HOMES = {
     "hf_generate": "hf_bridge",
     "hf_loop": "hf_bridge",
     "load": "models.loading",
+    "logprob_tensor": "results",
     "prefill": "prefix",
     "reference_attention": "models.attention",
     "score": "scoring",

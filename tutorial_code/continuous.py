@@ -13,7 +13,8 @@ from .options import Options
 from .paged_cache import PagedCache, PagePool, pages_needed
 from .prompts import Prompt, Prompts, encode, split_prompts
 from .results import Completion, Event, collect
-from .rows import Row
+from .reuse import KeyStore
+from .rows import Row, rows_of_prompt
 from .runner import Runner
 from .trace import Trace
 
@@ -26,6 +27,7 @@ def generate_continuous(
     cache_tokens: int | None = None,
     page_size: int = 16,
     prefill_chunk: int = 512,
+    prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
     **options: Any,
@@ -38,7 +40,9 @@ def generate_continuous(
             gives up its pages and is computed again later. None lets the cache grow as needed.
         page_size: tokens per page. Rows share the full pages that their prompts have in common.
         prefill_chunk: the most prompt tokens to read between two decode steps.
-        options: `generate`'s tokenizer, length, sampling, stop and processor arguments.
+        prompt_cache: a `PromptCache`, which keeps keys from one call to the next.
+        options: `generate`'s tokenizer, length, sampling, stop and processor arguments, `n` and
+            `top_logprobs`.
     """
     events = stream_continuous(
         model,
@@ -47,6 +51,7 @@ def generate_continuous(
         cache_tokens=cache_tokens,
         page_size=page_size,
         prefill_chunk=prefill_chunk,
+        prompt_cache=prompt_cache,
         attention_mask=attention_mask,
         trace=trace,
         **options,
@@ -62,6 +67,7 @@ def stream_continuous(
     cache_tokens: int | None = None,
     page_size: int = 16,
     prefill_chunk: int = 512,
+    prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
     **options: Any,
@@ -71,7 +77,7 @@ def stream_continuous(
     A list of prompts is checked at once. An iterator is read, and checked, one prompt at a time
     as seats come free, and only the active rows are held.
     """
-    runner = Runner(model, prefill_chunk=prefill_chunk, trace=trace)
+    runner = Runner(model, prefill_chunk=prefill_chunk, prompt_cache=prompt_cache, trace=trace)
     runner.require_cache("continuous batching")
     check_int("max_batch", max_batch, 1)
     check_int("page_size", page_size, 1)
@@ -88,14 +94,15 @@ def stream_continuous(
         index = -1
         for index, prompt in enumerate(given):
             ids = encode(f"prompt {index}", prompt, runner.model, checked.tokenizer)
-            row = Row(index, ids, checked.of_prompt(index, ids))
+            row, *twins = rows_of_prompt(index, ids, checked)
             runner.require_cache(f"prompt {index}: continuous batching", row.max_length - 1)
             if cache_tokens is not None and row.max_length > cache_tokens:
+                why = ", which max_new_tokens=None allows," if row.options.open_ended else ""
                 raise ValueError(
                     f"prompt {index}: {len(ids)} prompt tokens and {row.options.max_new_tokens} "
-                    f"new tokens can never fit in cache_tokens={cache_tokens}"
+                    f"new tokens{why} can never fit in cache_tokens={cache_tokens}"
                 )
-            yield row
+            yield from (row, *twins)
         checked.check_count(index + 1)
 
     rows = arrivals() if lazy else iter(list(arrivals()))
@@ -110,6 +117,9 @@ class Request:
     row: Row
     table: list[int]  # its pages
     held: int  # how many of its tokens are in them
+    has_decoded: bool = (
+        False  # until then, another row may have yet to fill the pages that it shares
+    )
 
     @property
     def unread(self) -> int:
@@ -134,6 +144,11 @@ class Scheduler:
                 if not self.running:
                     return
                 yield from self._decode()
+        except (KeyboardInterrupt, GeneratorExit):
+            for request in self.running:
+                if request.has_decoded:
+                    self._save(request)
+            raise
         finally:
             for request in self.running:
                 # If we stop during a prefill, some pages have a name and not yet their keys.
@@ -156,9 +171,13 @@ class Scheduler:
 
     def _admit_and_prefill(self) -> Iterator[Event]:
         """Seat waiting rows, and read up to a chunk of their prompts."""
-        budget, counts = self.runner.chunk, {}
+        budget, counts, twins = self.runner.chunk, {}, {}
         while budget > 0:
-            if self.running and (request := self.running[-1]).unread and request not in counts:
+            request = self.running[-1] if self.running else None
+            if request and request.unread and request not in counts and request not in twins:
+                if twin := self._twin_with_last_page(request):
+                    twins[request] = twin
+                    continue
                 counts[request] = min(budget, request.unread)
                 budget -= counts[request]
                 # The next row may share these pages already. It is read in a later call or in the
@@ -175,6 +194,7 @@ class Scheduler:
             elif reserved := self.pool.reserve(row.ids):
                 self.running.append(Request(row, *reserved))
                 self.runner.recorder.trace.tokens_shared += reserved[1]
+                self._restore(self.running[-1])
             else:
                 self.waiting.appendleft(row)
                 break
@@ -184,6 +204,30 @@ class Scheduler:
             self.runner.feed(sequences, self._cache(batch), trace_as_prefill=True, together=True)
             for request in batch:
                 request.held += counts[request]
+        for request, twin in twins.items():  # only now is the twin sure to have its keys
+            page = request.held // self.pool.page_size
+            self.pool.copy_into([request.table[page]], [twin.table[page]])
+            self.runner.recorder.trace.tokens_shared += request.unread
+            request.held += request.unread
+
+    def _restore(self, request: Request) -> None:
+        """Take from the prompt cache, if there is one, what the pool did not have."""
+        if self.runner.reuse.is_on and request.unread:
+            self.runner.reuse.restore(cache := self._cache([request]), [request.row.ids])
+            [request.held] = cache.lengths
+            self.pool.publish(request.table, request.row.ids[: request.held])
+
+    def _save(self, request: Request) -> None:
+        cache = PagedCache(self.pool, [request.table], [request.held])
+        self.runner.reuse.save(cache, 0, request.row.ids)
+
+    def _twin_with_last_page(self, request: Request) -> Request | None:
+        """With `n`, rows share their prompt's full pages, and can copy the one that follows."""
+        size = self.pool.page_size
+        if request.row.token_ids or request.held % size + request.unread >= size:
+            return None
+        number = request.row.prompt_number
+        return next((r for r in self.running[:-1] if r.row.prompt_number == number), None)
 
     def _decode(self) -> Iterator[Event]:
         ready = {request.row: request for request in self.running if not request.unread}
@@ -192,13 +236,16 @@ class Scheduler:
         rows = list(ready)
         logits = self.runner.feed([row.ids for row in rows], self._cache(list(ready.values())))
         self.runner.recorder.step([row.index for row in rows])
+        self.runner.reuse.check_model()
         for row, choice in choose(rows, logits[:, -1]):
             request = ready[row]
             request.held += 1
+            request.has_decoded = True
             if request.held % self.pool.page_size == 0:
                 self.pool.publish(request.table, row.ids)
             event = row.append(choice)
             if row.finished:
+                self._save(request)
                 self.running.remove(request)
                 self.pool.release(request.table)
             yield event

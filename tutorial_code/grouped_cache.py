@@ -12,7 +12,7 @@ from copy import copy
 
 from torch import Tensor
 
-from .cache import Allocate, BaseCache, KVCache, Slots, fill_gaps
+from .cache import Allocate, BaseCache, Keys, KVCache, Slots, count_tokens, fill_gaps
 
 Home = tuple[KVCache, int]  # the group that holds a row, and the row's index in that group
 
@@ -76,6 +76,8 @@ class GroupedCache(BaseCache):
         return result
 
     def _reorder(self, rows: list[int]) -> None:
+        if len(rows) > len(self._homes):
+            self._check_memory(sum(self._homes[row][0].capacity for row in rows))
         self._homes, taken = self._rehouse(rows)
         for group, indices in taken.items():
             group.reorder(indices)
@@ -97,6 +99,15 @@ class GroupedCache(BaseCache):
             source_group, source_index = source._homes[row]
             group.grow(source_group.lengths[source_index])  # the caller may rewind it afterwards
             group.copy_row(index, source_group, source_index)
+
+    def read(self, row: int, start: int) -> Keys:
+        group, index = self._homes[row]
+        return group.read(index, start)
+
+    def extend(self, row: int, pieces: Sequence[Keys]) -> None:
+        group, index = self._homes[row]
+        group.grow(group.lengths[index] + sum(map(count_tokens, pieces)))
+        group.extend(index, pieces)
 
     def _with_spare(self, tokens: int) -> int:
         """Growing copies all that a group holds, so take enough room to make it rare."""
