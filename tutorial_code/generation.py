@@ -53,7 +53,7 @@ def generate(
         tokenizer: needed for text in, text out and stop strings.
         max_new_tokens: one number, or a list with one per prompt. None runs to a stop or to the
             end of the context.
-        min_new_tokens: likewise. No stop can fall on any of a row's first this many tokens.
+        min_new_tokens: no stop can end a row within this many tokens. One number, or a list.
         sampling: a `Sampling`, or a list with one per prompt. None is greedy.
         n: how many completions each prompt gets. The prompt is computed once for all of them.
         top_logprobs: for each new token, also report this many of the model's best ids.

@@ -172,3 +172,26 @@ def make_room__raises_over_the_target(messages, size, limit, target):
 def make_room__changes_the_list(messages, size, limit, target):
     messages[:] = _make_room(messages, size, limit, target)
     return messages
+
+
+def render__opens_no_reply_after_a_reply(messages):
+    return _text(messages) + OPENING * (messages[-1]["role"] != "assistant")
+
+
+def common_length__compares_with_is(one, other):
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((i for i, (a, b) in pairs if a is not b), min(len(one), len(other)))
+
+
+def make_room__starts_turns_only_after_a_reply(messages, size, limit, target):
+    if size(messages) <= limit:
+        return messages
+    roles = [m["role"] for m in messages]
+    for start in range(1, len(messages)):
+        if roles[start] == "user" and roles[start - 1] in ("system", "assistant"):
+            shorter = messages[:1] + messages[start:]
+            if size(shorter) <= target:
+                break
+    if size(shorter) > limit:
+        raise ValueError("too long")
+    return shorter

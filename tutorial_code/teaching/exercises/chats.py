@@ -29,6 +29,7 @@ def render(attempt: Attempt) -> None:
         [("system", "Be brief."), ("user", "Hi")],
         [("system", "S"), ("user", "A"), ("assistant", "B"), ("user", "C")],
         [("system", ""), ("user", " {x}\n"), ("assistant", "\nf()"), ("tool", "1"), ("tool", "1")],
+        [("system", "S"), ("user", "A"), ("assistant", "B")],
     ):
         messages = [{"role": role, "content": content} for role, content in chat]
         given, whole = deepcopy(messages), text(messages)
@@ -57,6 +58,7 @@ def common_length(attempt: Attempt) -> None:
         ([5, 6, 7, 8], [5, 4, 7, 8]),
         ([5, 6, 7, 8], [5, 6]),
         ([1, 12, 3], [1, 123]),
+        (list(range(1000, 1003)), list(range(1000, 1004))),  # equal, but not the same objects
         *product(short, repeat=2),
     ]:
         want, given = longest_start(one, other), (list(one), list(other))
@@ -107,6 +109,8 @@ def read(attempt: Attempt, kept: Any, held: list[int], ids: list[int], hint: str
         )
     want = ToyModel()(torch.tensor([ids]), torch.arange(len(ids))[None])[0, -1]
     advice = "They should be as without a cache. Does the model get self.cache, at every call?"
+    if getattr(got, "shape", None) != want.shape:
+        raise WrongAnswer(f"it should return the last token's logits, of shape {list(want.shape)}.")
     if fed and fed[0][0] > good:
         advice = hint or (
             f"It starts at position {fed[0][0]}, but the cache is good for only {good} of these "
@@ -183,6 +187,7 @@ def make_room(attempt: Attempt) -> None:
         (plain, 70, 55, "s u3 a3 u4", "A turn goes whole: the question, and its reply too."),
         (tools, 90, 80, "s u2 a2 u3 a3 t3", "A turn runs to the next user message, however far."),
         (tools, 40, 20, "s u3 a3 t3", "The last turn stays, whole, even if it is over the target."),
+        ("s u1 a1 t1 u2 u3 a3 u4", 70, 50, "s u2 u3 a3 u4", "Every user message starts a turn."),
         (tools, 30, 20, None, ""),
         ("s u1", 10, 10, None, ""),
     ]
@@ -206,6 +211,8 @@ def make_room(attempt: Attempt) -> None:
         attempt.require(want, "it should raise a ValueError: the last turn is over the limit.")
         if isinstance(names(got), str) and not names(got).startswith("s"):
             hint = "The system prompt always stays, in front."
+        elif isinstance(got, list) and size(got) > max(target, 10 * len(str(want).split())):
+            hint += " Is `size` of your whole list, with the system prompt, within the target?"
         attempt.expect(names(got), want, what="the messages", hint=hint)
         attempt.require(given == messages, "it changes the caller's list. Return a new one.")
 
@@ -216,4 +223,8 @@ def make_room(attempt: Attempt) -> None:
     messages = [{"role": ROLES[name[0]], "content": name} for name in chat.split()]
     hint = "Messages differ in size, and a template adds tokens. Call `size` on the whole list."
     got = attempt(messages, letters, 35, 34)
+    attempt.last_call = (
+        f"{attempt.last_call.partition('(')[0]}(messages, size, limit=35, target=34),\n"
+        f"with the messages {chat}, where the size is 7 and one for each letter"
+    )
     attempt.expect(names(got), "s u2 a2-which-is-long u3 a3 u4", what="the messages", hint=hint)
