@@ -46,6 +46,8 @@ def mark(file: Path, patience: float) -> Marks:
         return _mark_notebook(file, patience)
     except Refusal as error:
         return Marks(file, problem=str(error))
+    except Exception as error:  # however odd one file is, the rest of the class gets its marks
+        return Marks(file, problem=f"it is damaged ({type(error).__name__}: {error})")
 
 
 def _mark_project(file: Path, patience: float) -> Marks:

@@ -36,7 +36,8 @@ def read(path: Path) -> NotebookNode:
             notebook = nbformat.validator.normalize(notebook)[1]
         for cell in notebook.cells:
             cell.source = cell.source.replace("\r\n", "\n")
-            tags(cell), cell.cell_type
+            cell.id, cell.cell_type = str(cell.id), str(cell.cell_type)
+            tags(cell)  # raises if they are no list of names
     except json.JSONDecodeError as error:
         cause = "git's conflict markers" if b"\n<<<<<<< " in data else "broken JSON"
         raise Refusal(f"it is not a notebook: it has {cause} at line {error.lineno}") from error
@@ -81,7 +82,7 @@ def keep_pictures(notebook: NotebookNode) -> None:
             outputs.append(output)
             if "image/png" in output.get("data", {}):
                 live = output["data"].pop(WIDGET_VIEW, None)
-                if output["metadata"].pop("explore", None) or live:
+                if output.get("metadata", {}).pop("explore", None) or live:
                     outputs.append(new_output("display_data", {"text/markdown": NO_CONTROLS}))
         if outputs:
             cell["outputs"] = outputs

@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import json
 import shutil
 
 import nbformat
@@ -146,3 +147,13 @@ def test_the_table_replaces_nothing_unasked(tmp_path, capsys, table, cause):
 
 def test_a_notebook_that_is_no_chapter_says_so():
     assert "give the Python file" in mark(ROOT / "notebooks/project.ipynb", 1).problem
+
+
+@pytest.mark.parametrize("field", ["id", "cell_type", "metadata", "source", "outputs"])
+@pytest.mark.parametrize("value", [None, 7, [[1]], {"tags": 3}])
+def test_an_oddly_shaped_notebook_is_marked_or_named(tmp_path, field, value):
+    notebook = json.loads(LOOP.read_bytes())
+    notebook["cells"][3][field] = value
+    (tmp_path / "a.ipynb").write_text(json.dumps(notebook))
+    marks = mark(tmp_path / "a.ipynb", 1)
+    assert "not a notebook" in marks.problem or len(marks.verdicts) == len(NAMES)

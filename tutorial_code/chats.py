@@ -10,6 +10,7 @@ from .checks import check_int, warn
 from .tokenising import Tokenizer, tokenise
 
 Messages = Sequence[Mapping[str, Any]]
+_SANITISE = "sanitize_control_tokens"
 
 
 def chat_prompt(
@@ -34,22 +35,32 @@ def chat_prompt(
     template_options.setdefault(
         "add_generation_prompt", not template_options.get("continue_final_message")
     )
+    # With this option of transformers, a special token that a message spells out stays text.
+    sanitise = template_options.pop(_SANITISE, getattr(tokenizer, _SANITISE, False))
+    if sanitise and not hasattr(tokenizer, _SANITISE):
+        raise ValueError(f"{_SANITISE} needs a newer transformers")
+
+    def ids_of(some: Messages) -> list[int]:
+        if sanitise:  # only transformers knows which parts of the text came from the template
+            options = template_options | {_SANITISE: True, "return_dict": False}
+            return tokenizer.apply_chat_template(_blanked(some), **options)
+        text = _render(tokenizer, some, template_options)
+        return tokenise("the chat", text, tokenizer, special=False)  # the template wrote its BOS
 
     def size(some: Messages) -> int:
-        text = _render(tokenizer, some, template_options)
-        return len(tokenise("the chat", text, tokenizer, special=False))
+        return len(ids_of(some))
 
     if max_tokens is not None and size(messages) > check_int("max_tokens", max_tokens, 1):
         messages = _drop_old_turns(list(messages), size, max_tokens)
-    text = _render(tokenizer, messages, template_options)
 
     # A template skips what it does not know. So see whether the text is the same without each.
     for name in ("tools", "documents", "tool_calls"):
         if template_options.get(name) or any(message.get(name) for message in messages):
+            text = _render(tokenizer, messages, template_options)
             bare = [_without(name, message) for message in messages]
             if _render_or_none(tokenizer, bare, _without(name, template_options)) == text:
                 warn(f"the chat template has no use for {name}, so the model will not see them")
-    return tokenise("the chat", text, tokenizer, special=False)  # the template wrote its own BOS
+    return ids_of(messages)
 
 
 def turn_end_ids(tokenizer: Tokenizer) -> list[int]:
@@ -114,7 +125,7 @@ def _turn_starts(messages: Messages) -> list[int]:
 
 def _render(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]) -> str:
     """A message that only calls a tool has no content, which templates want as None or as ""."""
-    blanked = [{**m, "content": ""} if m.get("content") is None else m for m in messages]
+    blanked = _blanked(messages)
     text = tokenizer.apply_chat_template(blanked, tokenize=False, **options)
     if blanked != list(messages):
         with suppress(Exception):  # a template is a program, and may raise anything
@@ -122,6 +133,10 @@ def _render(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]) -
             if as_given.count("None") == text.count("None"):  # or else it printed the None
                 return as_given
     return text
+
+
+def _blanked(messages: Messages) -> list[Mapping[str, Any]]:
+    return [{**m, "content": ""} if m.get("content") is None else m for m in messages]
 
 
 def _render_or_none(
