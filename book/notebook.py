@@ -16,7 +16,7 @@ WIDGET_NOTE = "The book has a stored picture for each setting. The notebook lets
 HOW_TO_RUN = (
     "It runs inside the project: unpack `tutorial-code.zip`, and run `python3 run.py` in its "
     "folder. That opens your copies of all the chapters in `my_notebooks/`, where a downloaded "
-    "notebook can go too. [Installing](../docs/install.md) has the details."
+    "notebook can go too. [Installing]({root}/docs/install.md) has the details."
 )
 EXERCISE_TAGS = {"exercise", "solution", "choice"}
 
@@ -39,8 +39,9 @@ def notebook_markdown(path: Path, prose: Callable[[str], str]) -> str:
             blocks.append(code)
             if EXERCISE_TAGS.isdisjoint(tags):  # their outputs speak of an answer that is not here
                 blocks += [_output(output, "widget" in tags) for output in cell.outputs]
+    root = "/".join([".."] * (1 + [folder.name for folder in path.parents].index("notebooks")))
     title, _, rest = "\n\n".join(blocks).partition("\n")
-    download = f'<a href="{path.name}" download>Download this notebook</a>. {prose(HOW_TO_RUN)}'
+    download = f'<a href="{path.name}" download>Download this notebook</a>. {prose(HOW_TO_RUN.format(root=root))}'
     return f'{title}\n\n<div class="download">\n\n{download}\n\n</div>\n\n{rest}\n'
 
 
