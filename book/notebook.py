@@ -41,7 +41,8 @@ def notebook_markdown(path: Path, prose: Callable[[str], str]) -> str:
                 blocks += [_output(output, "widget" in tags) for output in cell.outputs]
     root = "/".join([".."] * (1 + [folder.name for folder in path.parents].index("notebooks")))
     title, _, rest = "\n\n".join(blocks).partition("\n")
-    download = f'<a href="{path.name}" download>Download this notebook</a>. {prose(HOW_TO_RUN.format(root=root))}'
+    how = prose(HOW_TO_RUN.format(root=root))
+    download = f'<a href="{path.name}" download>Download this notebook</a>. {how}'
     return f'{title}\n\n<div class="download">\n\n{download}\n\n</div>\n\n{rest}\n'
 
 
