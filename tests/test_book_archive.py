@@ -9,7 +9,7 @@ import pytest
 
 from book import BookError
 from book.archive import LISTING, _searched, archive
-from tests.course import ROOT
+from tests.course import NOTEBOOKS, ROOT
 
 PROJECT = [".ci/run", "book.toml", "notebooks/0.ipynb", "run.py", "tutorial_code/cache.py"]
 READERS = ["mine.py", "my_notebooks/0.ipynb", ".venv/pyvenv.cfg", "site/index.html"]
@@ -74,7 +74,7 @@ def test_a_plain_copy_of_the_files_is_packed_too(tmp_path):
 
 
 def test_the_search_of_a_plain_copy_would_find_all_of_the_project():
-    chapters = [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("notebooks/*.md")]
+    chapters = [*NOTEBOOKS, *ROOT.glob("notebooks/*.md")]
     missed = set(entries(archive(ROOT, chapters))) - {LISTING, *_searched(ROOT, chapters)}
     assert not missed, "add these to FILES or FOLDERS in book/archive.py"
 

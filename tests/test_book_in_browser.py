@@ -16,7 +16,7 @@ from tests.browsing import PHONE
 from tests.browsing import browser as browser
 from tests.browsing import page as page
 from tests.browsing import site as site
-from tests.course import CHAPTERS, NOTEBOOKS
+from tests.course import CHAPTERS, NOTEBOOKS, ROOT
 from tests.sample_book import build, write_sample
 
 NARROW = {"width": 390, "height": 844}
@@ -110,7 +110,7 @@ def test_a_download_comes_with_the_whole_project(hosted, site, tmp_path):
     [project] = tmp_path.iterdir()
     assert project.name == "tutorial-code"
     for notebook in NOTEBOOKS:
-        name = notebook.name
+        name = notebook.relative_to(ROOT / "notebooks")
         assert (project / "notebooks" / name).read_bytes() == (site / name).read_bytes()
 
     def python(*arguments):
