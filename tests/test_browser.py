@@ -203,11 +203,14 @@ explore(lambda a, b: token_strip([a, b]), alt="<b>", a=slider(tokens), b=choice(
         expect(page.locator(".explore .widget-readout")).to_have_text(shown)
         move(page.locator(".explore .widget-slider"))
         lab.settle()
-    expect(page.locator(".jp-OutputArea :is(mjx-container, b)")).to_have_count(0)
+    # The only bold text is our own notice, which waits unseen for a restart.
+    expect(page.locator(".jp-OutputArea :is(mjx-container, b)")).to_have_text(
+        ["The kernel has restarted."]
+    )
 
 
 @pytest.mark.parametrize("chapter", ["00_the_loop", "05_stopping_and_streaming"])
-def test_long_text_emoji_and_cjk_stay_readable_in_a_widget(lab, chapter):
+def test_long_text_emoji_and_cjk_stay_readable_in_a_widget(lab, chapter, request):
     if not cjk_fonts():
         pytest.skip("no font for Chinese is installed")
     spy = """
@@ -224,6 +227,11 @@ def picture_output(figure, alt):
 
 widgets.picture_output = picture_output
 """
+    undo = new_code_cell(
+        "from tutorial_code.teaching import figures, widgets\n"
+        "widgets.picture_output = figures.picture_output"
+    )
+    request.addfinalizer(lambda: lab.run([undo]))  # the other tests share this kernel
     cells = widget_cells(ROOT / f"notebooks/{chapter}.ipynb")
     lab.run([new_code_cell(source) for source in (spy, *(cell.source for cell in cells))])
     box, picture = lab.page.locator(".explore input").first, lab.page.locator(".explore img")

@@ -131,7 +131,10 @@ def test_the_resampling_is_independent_of_the_drafts_own_draw():
 def test_vocabularies_that_are_padded_differently(size, draft_size, sampling):
     model, draft = tiny.hf_model(vocab_size=size), tiny.hf_model(vocab_size=draft_size)
     options = {"max_new_tokens": 30, "ignore_eos": True, "sampling": sampling}
-    rows = generate_speculative(model, [[5, size - 1], [6]], draft=draft, lookahead=2, **options)
+    prompts, options["top_logprobs"] = [[4, size - 1], [6]], 2
+    rows = generate_speculative(model, prompts, draft=draft, lookahead=2, **options)
     assert all(len(row.token_ids) == 30 and max(row.token_ids) < size for row in rows)
     if sampling is None:
-        assert_same(rows, generate(model, [[5, size - 1], [6]], **options))
+        best_two = [list(best.values()) for row in rows for best in row.top_logprobs]
+        assert min(a - b for a, b in best_two) > 1e-4, "rounding would decide: take other prompts"
+        assert_same(rows, generate(model, prompts, **options))
