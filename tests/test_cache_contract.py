@@ -10,6 +10,7 @@ from tutorial_code import KVCache
 from tutorial_code.cache import BaseCache, fill_gaps, zeros
 from tutorial_code.grouped_cache import GroupedCache
 from tutorial_code.paged_cache import PagedCache, PagePool
+from tutorial_code.window_cache import RingCache
 
 ROWS, LIMIT, LAYERS = 4, 400, 2
 
@@ -23,6 +24,7 @@ CACHES = {
     "one group": lambda: grouped([[0, 1, 2, 3]]),
     "two groups": lambda: grouped([[0, 3], [1, 2]]),
     "paged": lambda: PagedCache(PagePool(3), [[]] * ROWS, [0] * ROWS),
+    "a ring that is not yet full": lambda: RingCache(LIMIT, [4, 0, 2, 4]),
 }
 
 
@@ -69,6 +71,7 @@ def test_every_kind_of_cache_is_tested():
     assert {type(make()) for make in CACHES.values()} == ours
 
 
+@pytest.mark.parametrize("cache", list(CACHES)[:-1], indirect=True)  # a ring serves no prompt cache
 def test_keys_can_be_copied_out_of_one_row_and_onto_the_end_of_another(cache):
     long = list(range(10, 90))
     write(cache, {0: [1, 2, 3, 4, 5], 1: [6], 3: long})

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from tiny import assert_same
 
 from tutorial_code import (
+    Constraint,
     PromptCache,
     Sampling,
     generate,
+    generate_beams,
     generate_continuous,
     generate_speculative,
     prefill,
@@ -55,6 +57,13 @@ def favour_a_rise(ids, logits):
 
 
 processors = st.sampled_from([[], [favour_a_rise]])
+constraints = st.sampled_from(
+    [
+        None,
+        Constraint.choice([" a cat", " a cab", " a", "no way!"]),
+        Constraint.regex("[a-f]{2}, and so( [a-z]+)+"),
+    ]
+)
 
 
 @st.composite
@@ -77,6 +86,15 @@ def requests(draw, speculative=False):
             own[name] = [draw(values) for _ in prompts]
         else:
             shared[name] = draw(values)
+    if draw(st.integers(0, 2)) == 2:
+        own["constraint"] = [draw(constraints) for _ in prompts]
+        shared.pop("stop", None)
+        own["stop"] = [[] if each else draw(stops) for each in own["constraint"]]
+        pairs = zip(own["constraint"], own["min_new_tokens"], strict=True)
+        own["min_new_tokens"] = [0 if each else least for each, least in pairs]
+        # A stop id or a ban could take away a letter that a constraint needs.
+        own["sampling"] = [s and replace(s, logit_bias=None) for s in own["sampling"]]
+        shared["stop_ids"] = []
     return prompts, own, shared
 
 
@@ -156,3 +174,38 @@ def test_rows_with_no_limit(letters, loop, request_, data):
     shared["tokenizer"] = letters
     own["max_new_tokens"] = [data.draw(st.sampled_from([None, n])) for n in own["max_new_tokens"]]
     assert_same(loop(model, prompts, **own, **shared), each_alone(model, prompts, own, shared))
+
+
+@every_model
+@seeded
+@given(requests(speculative=True), st.integers(1, 4), st.sampled_from([1.0, 3.0, -1.0]), chunks)
+def test_beams(tiny_model, letters, family, backend, request_, width, penalty, chunk):
+    model, (prompts, own, shared) = tiny_model(family, backend=backend), request_
+    del own["sampling"]
+    shared |= {"tokenizer": letters, "num_beams": width, "n": width, "length_penalty": penalty}
+    batched = generate_beams(model, prompts, prefill_chunk=chunk, **own, **shared)
+    alone = [
+        beam
+        for row, prompt in enumerate(prompts)
+        for beam in generate_beams(model, [prompt], **{k: v[row] for k, v in own.items()}, **shared)
+    ]
+    assert_same(batched, alone)
+    assert [beam.score for beam in batched] == pytest.approx([b.score for b in alone], rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "llama-yarn", "mistral", "qwen3"])
+@seeded
+@given(requests(), st.integers(1, 10), chunks, st.booleans(), st.data())
+def test_a_window(tiny_model, letters, family, request_, window, chunk, shrink, data):
+    model, (prompts, own, shared) = tiny_model(family), request_
+    own["sinks"] = [data.draw(st.integers(0, 5)) for _ in prompts]
+    shared |= {"tokenizer": letters, "window": window}
+    batched = generate(model, prompts, prefill_chunk=chunk, shrink=shrink, **own, **shared)
+    alone = [
+        done
+        for row, prompt in enumerate(prompts)
+        for done in generate(
+            model, [prompt], prefill_chunk=1, **{k: v[row] for k, v in own.items()}, **shared
+        )
+    ]
+    assert_same(batched, alone)

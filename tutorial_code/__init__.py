@@ -11,8 +11,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .beams import generate_beams as generate_beams
     from .cache import KVCache as KVCache
     from .chats import chat_prompt as chat_prompt
+    from .constraints import Constraint as Constraint
     from .continuous import generate_continuous as generate_continuous
     from .continuous import stream_continuous as stream_continuous
     from .generation import generate as generate
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Completion": "results",
+    "Constraint": "constraints",
     "Event": "results",
     "KVCache": "cache",
     "Prefix": "prefix",
@@ -54,6 +57,7 @@ _HOMES = {
     "decode_step": "runner",
     "fused_attention": "models.attention",
     "generate": "generation",
+    "generate_beams": "beams",
     "generate_continuous": "continuous",
     "generate_speculative": "speculative",
     "grade": "grading",

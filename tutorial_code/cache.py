@@ -11,6 +11,7 @@ A cache's row number is what chapter 4 calls a place.
 Shapes: B rows, Hkv key/value heads, T tokens in this call, S slots, D head size.
 """
 
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -46,6 +47,7 @@ class BaseCache(ABC):
     """What a loop may ask of any cache. A new kind writes the three abstract methods."""
 
     lengths: list[int]  # by row: how many tokens it holds, and so the position of its next one
+    most_keys = sys.maxsize  # a row never has more to read, however long it gets
 
     @abstractmethod
     def slots_for(self, rows: Sequence[int], positions: Tensor) -> "Slots":

@@ -38,17 +38,22 @@ def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
 
 def candidates(row: Row, logits: Tensor) -> tuple[Tensor, Tensor]:
     """From logits [V], the ids that may come next in this row, and their probabilities."""
+    logits = processed(row, penalised(row, logits))
+    try:
+        return row.options.sampling.candidates(logits)
+    except ValueError as error:
+        raise ValueError(f"row {row.index}: {error}") from None
+
+
+def processed(row: Row, logits: Tensor) -> Tensor:
+    """Logits [V] after the row's processors, its constraint and its `min_new_tokens`."""
     options = row.options
-    logits = penalised(row, logits)
     for processor, state in zip(options.processors, row.states, strict=True):
         logits = apply_checked(processor, state, logits, row.index)
     if len(row.token_ids) < options.min_new_tokens:
         logits = logits.clone()
         logits[list(options.stop_ids)] = -math.inf
-    try:
-        return options.sampling.candidates(logits)
-    except ValueError as error:
-        raise ValueError(f"row {row.index}: {error}") from None
+    return logits
 
 
 def penalised(row: Row, logits: Tensor, guesses: Sequence[int] = ()) -> Tensor:

@@ -41,8 +41,8 @@ def generate_continuous(
         page_size: tokens per page. Rows share the full pages that their prompts have in common.
         prefill_chunk: the most prompt tokens to read between two decode steps.
         prompt_cache: a `PromptCache`, which keeps keys from one call to the next.
-        options: `generate`'s tokenizer, length, sampling, stop and processor arguments, `n` and
-            `top_logprobs`.
+        options: `generate`'s tokenizer, length, sampling, stop, processor and constraint
+            arguments, `n` and `top_logprobs`.
     """
     events = stream_continuous(
         model,

@@ -11,13 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from .choosing import choose
+from .forced import forced_ids, run_ahead
 from .grouped_cache import GroupedCache
-from .options import Limits, Options, Processors, Samplings, Stops
+from .options import Constraints, Limits, Options, Processors, Samplings, Stops
 from .prefix import Prefix, copy_prefix, encode_with_prefix
 from .prompts import Prompts, Tokenizer
 from .results import Completion, Event, collect
 from .reuse import KeyStore
-from .rows import Row, length_limit, rows_of_prompt
+from .rows import Row, rows_of_prompt
 from .runner import Runner
 from .trace import Trace
 
@@ -40,6 +41,9 @@ def generate(
     prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     logits_processors: Processors = (),
+    constraint: Constraints = None,
+    window: int | None = None,
+    sinks: int | Sequence[int] = 4,
     use_cache: bool = True,
     shrink: bool = True,
     prefill_chunk: int = 512,
@@ -67,6 +71,10 @@ def generate(
         attention_mask: true at the real tokens of a padded tensor of prompts.
         logits_processors: functions `(ids [1, T], logits [1, V]) -> logits`, or objects with
             `start`, `apply` and `advance`, which get a state for each row. Or a list per prompt.
+        constraint: a `Constraint` that the text must match, or a list with one or None per prompt.
+        window: a token sees only this many last tokens, and the sinks. Memory then stops growing,
+            and the text may outgrow the model's context.
+        sinks: how many of a row's first tokens stay in sight. One number, or a list.
         use_cache: False computes the whole sequence at every step: the slow reference.
         shrink: False keeps finished rows in the batch, and never runs unlike rows apart.
         prefill_chunk: the most prompt tokens per row in one forward pass.
@@ -89,6 +97,9 @@ def generate(
         prompt_cache=prompt_cache,
         attention_mask=attention_mask,
         logits_processors=logits_processors,
+        constraint=constraint,
+        window=window,
+        sinks=sinks,
         use_cache=use_cache,
         shrink=shrink,
         prefill_chunk=prefill_chunk,
@@ -116,6 +127,9 @@ def stream(
     prompt_cache: KeyStore | None = None,
     attention_mask: Tensor | None = None,
     logits_processors: Processors = (),
+    constraint: Constraints = None,
+    window: int | None = None,
+    sinks: int | Sequence[int] = 4,
     use_cache: bool = True,
     shrink: bool = True,
     prefill_chunk: int = 512,
@@ -139,6 +153,9 @@ def stream(
         prompt_cache=prompt_cache,
         attention_mask=attention_mask,
         logits_processors=logits_processors,
+        constraint=constraint,
+        window=window,
+        sinks=sinks,
         use_cache=use_cache,
         shrink=shrink,
         prefill_chunk=prefill_chunk,
@@ -155,6 +172,8 @@ def _start(
     prefix: Prefix | None,
     prompt_cache: KeyStore | None,
     attention_mask: Tensor | None,
+    window: int | None,
+    sinks: int | Sequence[int],
     use_cache: bool,
     shrink: bool,
     prefill_chunk: int,
@@ -173,14 +192,17 @@ def _start(
         prompt_cache=prompt_cache,
         trace=trace,
     )
+    runner.use_window(window, sinks, has_prefix=prefix is not None)
     sequences = encode_with_prefix(runner.model, prefix, prompts, tokenizer, attention_mask)
+    if runner.window:
+        runner.window.check_count(len(sequences))
     options = Options(runner.model, len(sequences), tokenizer=tokenizer, **for_rows)
     rows = [row for i, ids in enumerate(sequences) for row in rows_of_prompt(i, ids, options)]
     if use_cache:
         runner.go_uncached_if_need_be(max((row.max_length - 1 for row in rows), default=0))
     batches = runner.batches(rows)  # just one, unless there are hundreds of rows
     for batch in batches:
-        runner.check_memory(sum(row.min_length for row in batch))
+        runner.check_memory(sum(min(row.min_length, runner.most_keys) for row in batch))
 
     def events() -> Generator[Event, None, None]:
         for batch in batches:
@@ -227,7 +249,7 @@ def _step_together(
 ) -> Generator[Event, None, None]:
     """The loop. Pads and positions are not here: `feed` works them out from the cache's lengths."""
     yield from (row.empty_event() for row in rows if row.finished)  # these asked for no tokens
-    cache = runner.new_cache([row.ids for row in rows], length_limit(rows))
+    cache = runner.cache_for(rows)
 
     for step in itertools.count():
         if all(row.finished for row in rows):
@@ -239,16 +261,19 @@ def _step_together(
 
         with _saving_if_stopped(runner, rows, cache):
             # 2. The model reads what the cache lacks: first the prompts, and then one token a row.
+            forced = forced_ids(runner, rows) if step else []  # only a constraint forces any
             if step == 0:
-                logits = _read_prompts(runner, rows, cache, prefix)
+                choices = choose(rows, _read_prompts(runner, rows, cache, prefix))
+            elif any(forced):
+                choices = run_ahead(runner, rows, cache, forced)
             else:
-                logits = runner.feed([row.ids for row in rows], cache)[:, -1]
-            runner.recorder.step([row.index for row in rows])
+                choices = choose(rows, runner.feed([row.ids for row in rows], cache)[:, -1])
+            runner.recorder.step([row.index for row in rows], forced=sum(map(len, forced)))
             if is_stream:
                 runner.reuse.check_model()
 
             # 3. Each row gets its next token, and ends if that is a stop or reaches its limit.
-            for row, choice in choose(rows, logits):
+            for row, choice in choices:
                 event = row.append(choice)
                 if row.finished:
                     runner.reuse.save(cache, rows.index(row), row.ids[:-1])

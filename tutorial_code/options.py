@@ -14,7 +14,13 @@ from .checks import check_context, check_ids, check_int
 from .memory import check_memory
 from .models.configs import warn_of_ignored_rules
 from .models.ready import ReadyModel
-from .processors import LogitsProcessor, RowProcessor, as_row_processor
+from .processors import (
+    AnyConstraint,
+    BoundConstraint,
+    LogitsProcessor,
+    RowProcessor,
+    as_row_processor,
+)
 from .prompts import Tokenizer
 from .sampling import Sampling, noise_key
 
@@ -22,6 +28,7 @@ Samplings = Sampling | Sequence[Sampling | None] | None
 Limits = int | Sequence[int | None] | None
 Stops = str | Sequence[str] | Sequence[Sequence[str]]
 Processors = Sequence[LogitsProcessor] | Sequence[Sequence[LogitsProcessor]]
+Constraints = AnyConstraint | Sequence[AnyConstraint | None] | None
 GREEDY = Sampling(temperature=0)
 _ROW_BYTES = 1000  # the least that a row and its completion take
 
@@ -37,6 +44,7 @@ class RowOptions:
     seed: int  # where the row's random numbers start
     top_logprobs: int
     processors: tuple[RowProcessor, ...]
+    constraint: BoundConstraint | None  # it is also the last of `processors`
     stop_ids: Mapping[int, int | str]  # an id that ends the row -> the `stop_reason` to report
     stop_strings: tuple[str, ...]
     decode: Callable[[list[int]], str] | None  # None if there is no tokenizer
@@ -64,6 +72,7 @@ class Options:
         ignore_eos: bool = False,
         skip_special_tokens: bool = True,
         logits_processors: Processors = (),
+        constraint: Constraints = None,
         **unknown: object,
     ) -> None:
         if unknown:
@@ -77,8 +86,6 @@ class Options:
         self._processors = _ListPerPrompt("logits_processors", logits_processors, _check_processors)
         check_stops = partial(_check_stops, tokenizer, skip_special_tokens)
         self._stops = _ListPerPrompt("stop", stop, check_stops)
-        if count is not None:
-            self.check_count(count)
 
         self.n = check_int("n", n, 1)
         check_memory(f"n={n}", self.n * (count or 1) * _ROW_BYTES, torch.device("cpu"))
@@ -96,6 +103,11 @@ class Options:
         ends = eos_ids + check_ids("stop_ids", stop_ids, model.vocab_size)
         self._stop_ids: dict[int, int | str] = {token_id: token_id for token_id in ends}
 
+        bind = partial(_bind, tokenizer, model.vocab_size, ends, {})
+        self._constraints = _PerPrompt("constraint", constraint, bind)
+        if count is not None:
+            self.check_count(count)
+
         self._decode = None
         if tokenizer is not None:
             self._decode = partial(
@@ -106,7 +118,7 @@ class Options:
 
     def check_count(self, count: int) -> None:
         lengths = self._max_new_tokens, self._min_new_tokens
-        for option in (*lengths, self._sampling, self._processors, self._stops):
+        for option in (*lengths, self._sampling, self._processors, self._stops, self._constraints):
             if option.is_list and len(option.values) != count:
                 raise ValueError(
                     f"{option.name} has {len(option.values)} values for {count} prompts"
@@ -116,8 +128,16 @@ class Options:
         """The record for one prompt. Ask in order, as an unseeded row draws its seed here."""
         most, least = self._max_new_tokens.of_prompt(index), self._min_new_tokens.of_prompt(index)
         stop_strings, special_stops = self._stops.of_prompt(index)
+        constraint = self._constraints.of_prompt(index)
+        if constraint and (least or stop_strings):
+            name = "min_new_tokens" if least else "stop"
+            raise ValueError(
+                f"prompt {index}: {name} cannot be used with a constraint, which alone decides "
+                "where the text may end"
+            )
         if open_ended := most is None:
-            if self._context_length >= sys.maxsize and not (self._stop_ids or stop_strings):
+            can_stop = self._stop_ids or stop_strings or constraint
+            if self._context_length >= sys.maxsize and not can_stop:
                 raise ValueError(
                     f"prompt {index}: with max_new_tokens=None nothing would end it, as there is "
                     "no stop id or stop string, and the model's context has no limit"
@@ -140,7 +160,8 @@ class Options:
             sampling=sampling,
             seed=seed,
             top_logprobs=self._top_logprobs,
-            processors=self._processors.of_prompt(index),
+            processors=self._processors.of_prompt(index) + ((constraint,) if constraint else ()),
+            constraint=constraint,
             stop_ids={**special_stops, **self._stop_ids} if special_stops else self._stop_ids,
             stop_strings=stop_strings,
             decode=self._decode,
@@ -193,6 +214,24 @@ def _check_processors(name: str, value: Any) -> tuple[RowProcessor, ...]:
     if not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list, got {reprlib.repr(value)}")
     return tuple(map(as_row_processor, value))
+
+
+def _bind(
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    stop_ids: list[int],
+    bound: dict[int, BoundConstraint],
+    name: str,
+    value: Any,
+) -> BoundConstraint | None:
+    """`bound` holds those done so far, since a list may name one constraint for many prompts."""
+    if value is None:
+        return None
+    if isinstance(value, type) or not isinstance(value, AnyConstraint):
+        raise TypeError(f"{name} must be a Constraint or None, got {reprlib.repr(value)}")
+    if id(value) not in bound:
+        bound[id(value)] = value.bind(tokenizer, vocab_size, stop_ids)
+    return bound[id(value)]
 
 
 def _check_stops(

@@ -1,9 +1,9 @@
 """Logits processors: a caller's own rules for which token may come next."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -24,6 +24,28 @@ class RowProcessor(Protocol):
 
     def advance(self, state: Any, token_id: int, /) -> Any:
         """The state after this token."""
+
+
+class BoundConstraint(RowProcessor, Protocol):
+    """A processor that lets its row stop only at a full match. It comes after all the others."""
+
+    @property
+    def text_start(self) -> list[int]:
+        """Ids to decode the row's text after, so that the prompt's end cannot change it."""
+
+    def is_last(self, state: Any, token_id: int, /) -> bool:
+        """Whether this token completes a match after which not even a stop id could come."""
+
+    def forced_ids(self, state: Any, limit: int, /) -> list[int]:
+        """The ids that are sure to come next, if there are any."""
+
+
+@runtime_checkable
+class AnyConstraint(Protocol):
+    """A `Constraint`, as the core knows it."""
+
+    def bind(self, tokenizer: Any, vocab_size: int, stop_ids: Collection[int]) -> BoundConstraint:
+        """Tie it to a call's tokenizer, and to the ids that end a row."""
 
 
 PlainProcessor = Callable[[Tensor, Tensor], Tensor]  # (ids [1, T], logits [1, V]) -> logits [1, V]

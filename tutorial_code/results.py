@@ -23,6 +23,7 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     stop_reason: int | str | None  # the stop id or stop string; None if the length ended it
     top_logprobs: list[dict[int, float]] | None = None  # by token: the model's best ids, if asked
+    score: float | None = None  # what `generate_beams` ranked it by
 
 
 @dataclass(frozen=True, kw_only=True)

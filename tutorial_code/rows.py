@@ -42,7 +42,8 @@ class Row:
         self._stop_reason: int | str | None = None
         self._text: RowText | None = None
         if options.decode is not None:
-            self._text = RowText(options.decode, prompt_ids, options.stop_strings)
+            before = options.constraint.text_start if options.constraint else prompt_ids
+            self._text = RowText(options.decode, before, options.stop_strings)
 
     def append(self, choice: Choice) -> Event:
         """Record the next token, and see whether it ends the row."""
@@ -73,15 +74,26 @@ class Row:
 
         A new stop rule goes here, and into `has_stop_rule` below.
         """
-        return self.options.stop_ids.get(self.token_ids[-1])
+        token_id, constraint = self.token_ids[-1], self.options.constraint
+        if constraint and constraint.is_last(self.states[-1], token_id):
+            return "constraint"
+        return self.options.stop_ids.get(token_id)
+
+    def forced_ids(self, limit: int) -> list[int]:
+        """The next ids, as far as the row's constraint leaves no choice and another will follow."""
+        if self.finished or not (constraint := self.options.constraint):
+            return []
+        limit = min(limit, self.max_length - len(self.ids) - 1)
+        return constraint.forced_ids(self.states[-1], limit)
 
     @property
     def min_length(self) -> int:
         """A length that the row is sure to reach, to refuse at once a job that cannot fit."""
         # A rule that is missing here could get a job refused, though its rows would end early.
-        has_stop_rule = self.options.stop_ids or self.options.stop_strings
+        options = self.options
+        has_stop_rule = options.stop_ids or options.stop_strings or options.constraint
         if has_stop_rule:
-            return len(self.prompt_ids) + self.options.min_new_tokens
+            return len(self.prompt_ids) + options.min_new_tokens
         return self.max_length
 
     def history(self) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Between a loop and its model: makes the loop's cache, and turns its steps into forward passes."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -11,8 +12,10 @@ from .cache import BaseCache, KVCache, zeros
 from .checks import check_context, check_ids, check_int, warn
 from .grouped_cache import GroupedCache
 from .memory import check_memory
+from .models.protocol import Window
 from .models.ready import on_protocol
 from .reuse import KeyStore, Reuse
+from .rows import Row, length_limit
 from .steps import Step, like_sized
 from .trace import Recorder, Trace
 
@@ -44,11 +47,32 @@ class Runner:
                 raise ValueError("prompt_cache cannot be used with use_cache=False")
         self._split_rows = split_rows  # whether unlike rows may run in separate passes
         self._model_ignores_cache = False  # only its first pass can show that it does
+        self.window: Window | None = None
+        self.most_keys = sys.maxsize  # that a row's cache will hold
 
-    def batches(self, rows: list[T], keep: int = 1) -> list[list[T]]:
+    def use_window(self, window: int | None, sinks: Any, *, has_prefix: bool) -> None:
+        """Take `generate`'s arguments of these names. With no window, this does nothing."""
+        if window is None:
+            if not isinstance(sinks, int) or sinks != 4:
+                raise ValueError(f"sinks={sinks!r} needs a window")
+            return
+        self.window = self.model.with_window(window, sinks)
+        self.most_keys = self.window.most_keys
+        if has_prefix or self.reuse.is_on or not self.use_cache:
+            other = "prompt_cache" if self.reuse.is_on else "use_cache=False"
+            raise ValueError(f"window cannot be used with {'prefix' if has_prefix else other}")
+
+    def batches(self, rows: list[T], keep: int = 1, least: int = 16) -> list[list[T]]:
         """All of the rows, unless they are so many that they had better run in turns."""
-        size = max(self.model.most_rows // keep, 16) if self._split_rows else max(len(rows), 1)
+        size = max(self.model.most_rows // keep, least) if self._split_rows else max(len(rows), 1)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def cache_for(self, rows: Sequence[Row]) -> GroupedCache:
+        """An empty cache for these rows: `new_cache`'s, unless the call has a window."""
+        if self.window:
+            numbers = [row.prompt_number for row in rows]
+            return self.window.new_cache(numbers, self.check_memory, self.allocate)
+        return self.new_cache([row.ids for row in rows], length_limit(rows))
 
     def new_cache(self, sequences: Sequence[Sequence[int]], limit: int | None) -> GroupedCache:
         """An empty cache with room for these sequences, which may grow to `limit` tokens each."""

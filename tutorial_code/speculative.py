@@ -85,8 +85,8 @@ def generate_speculative(
     Args:
         draft: a smaller model with the same vocabulary. None looks in each row's own text.
         lookahead: the most tokens to guess in one step.
-        options: `generate`'s tokenizer, length, sampling, stop and processor arguments, and
-            `top_logprobs`.
+        options: `generate`'s tokenizer, length, sampling, stop, processor and constraint
+            arguments, and `top_logprobs`.
     """
     runner = Runner(model, prefill_chunk=prefill_chunk, trace=trace)
     check_int("lookahead", lookahead, 1)

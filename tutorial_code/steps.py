@@ -60,7 +60,8 @@ class Step:
         """
 
         def cost(span: range) -> float:
-            tokens, keys = max(len(span), 1), span.stop  # a row with no token still gets a pad
+            tokens = max(len(span), 1)  # a row with no token still gets a pad
+            keys = span.stop if self.cache is None else min(span.stop, self.cache.most_keys)
             return tokens / call_cost_in_tokens + keys / call_cost_in_keys
 
         for group in [self.rows] if self.cache is None else self.cache.groups():

@@ -108,9 +108,9 @@ class Recorder:
         self.trace.prefill_tokens += tokens
         return self.timing("prefill")
 
-    def step(self, rows: Sequence[int], drafted: int = 0) -> None:
-        """Note one step, which predicts a token for each of these rows, and each draft."""
-        self.trace.tokens_computed += len(rows) + drafted
+    def step(self, rows: Sequence[int], drafted: int = 0, forced: int = 0) -> None:
+        """Note one step, which predicts a token for each of these rows, and any others."""
+        self.trace.tokens_computed += len(rows) + drafted + forced
         self.trace.tokens_drafted += drafted
         if self._wanted:
             self.trace.step_rows.append(list(rows))

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from .arguments import UsageError, parse_arguments
 from .output_files import check_output, open_output
 from .prompt_files import PromptFile, open_prompts
-from .records import OutputRows, PromptRecord
+from .records import BEAM_FIELDS, LOGPROB_FIELDS, OutputRows, PromptRecord
 from .signals import Signals
 from .terminal import log, say, standard_streams
 
@@ -65,7 +65,8 @@ def _run(options: Namespace, signals: Signals) -> None:
             else:
                 numbered = enumerate(options.prompt, start=1)
                 prompts = [PromptRecord(content=text, origin=f"prompt {n}") for n, text in numbered]
-            rows = OutputRows(prompts, options.n, with_logprobs=bool(options.top_logprobs))
+            added: tuple[str, ...] = LOGPROB_FIELDS if options.top_logprobs else ()
+            rows = OutputRows(prompts, options.n, added + BEAM_FIELDS * bool(options.num_beams))
             output = stack.enter_context(open_output(options, rows))
             job = None
             if not all(map(output.has, range(len(prompts) * options.n))):

@@ -1,16 +1,29 @@
 """The command line's flags, and every check on them that needs no model and no torch."""
 
 import argparse
+import hashlib
 import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNLIMITED = "unlimited"
 FILTERS = ("top_k", "top_p", "min_p", "typical_p")
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+CONSTRAINTS = ("choice", "regex", "grammar", "json_schema")
+SAMPLING = ("temperature", *FILTERS, *PENALTIES, "seed", "logit_bias")
+# A flag, and those that it cannot be used with.
+CLASHES = {
+    "interactive": (
+        *("prompt", "prompts_file", "output", "top_logprobs", "exact_length", "n"),
+        *("num_beams", "window"),
+    ),
+    "num_beams": (*SAMPLING, "window"),
+    **{kind: (*CONSTRAINTS[:i], "stop", "exact_length") for i, kind in enumerate(CONSTRAINTS)},
+}
 
 
 class UsageError(Exception):
@@ -53,6 +66,15 @@ def _text(text: str) -> str:
     return text
 
 
+def _file_text(name: str) -> str:
+    try:
+        return Path(name).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"needs a file, but {name!r}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not UTF-8: save it as that") from None
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tutorial-code",
@@ -67,6 +89,7 @@ def build_parser() -> argparse.ArgumentParser:
             "sampling", "Greedy unless a temperature or a filter is given."
         ).add_argument
     )
+    _add_steering_flags(parser.add_argument_group("beams, constraints and the window").add_argument)
     _add_output_flags(parser.add_argument_group("output").add_argument)
     return parser
 
@@ -195,6 +218,38 @@ def _add_sampling_flags(add: Callable[..., object]) -> None:
     add("--seed", type=_at_least(0), metavar="N", help="make sampling repeatable")
 
 
+def _add_steering_flags(add: Callable[..., object]) -> None:
+    add("--num-beams", type=_at_least(1), metavar="N", help="search with N beams")
+    add(
+        "--length-penalty",
+        type=float,
+        metavar="X",
+        help="divide a beam's score by its length to this power (default: 1)",
+    )
+    add(
+        "--choice",
+        action="append",
+        type=_text,
+        metavar="TEXT",
+        help="the new text must be one of these; repeat it for each",
+    )
+    add("--regex", type=_text, metavar="PATTERN", help="the new text must match this in full")
+    add("--grammar", type=_file_text, metavar="FILE", help="it must follow this Lark grammar")
+    add("--json-schema", type=_file_text, metavar="FILE", help="it must be JSON of this schema")
+    add(
+        "--json-whitespace",
+        choices=["spaced", "compact", "flexible"],
+        help="the white space in that JSON (default: spaced)",
+    )
+    add(
+        "--window",
+        type=_at_least(1),
+        metavar="W",
+        help="see only the last W tokens and the sinks, and so run on past the context",
+    )
+    add("--sinks", type=_at_least(0), metavar="N", help="keep the first N in sight (default: 4)")
+
+
 def _add_output_flags(add: Callable[..., object]) -> None:
     add("--output", metavar="FILE", help="write JSON Lines here instead of text; - is stdout")
     add(
@@ -210,16 +265,18 @@ def _add_output_flags(add: Callable[..., object]) -> None:
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
-    options = build_parser().parse_args(arguments)
+    parser = build_parser()
+    options = parser.parse_args(arguments)
+    given = {name for name, value in vars(options).items() if value != parser.get_default(name)}
+    for flag, others in CLASHES.items():
+        if flag in given and (other := next((name for name in others if name in given), None)):
+            raise UsageError(f"--{flag} cannot take --{other}".replace("_", "-"))
     if options.max_new_tokens is None and not options.interactive:
         options.max_new_tokens = 64
     elif options.max_new_tokens == UNLIMITED:
         options.max_new_tokens = None
     if options.interactive:
         options.chat_template = True
-        for flag in ("prompt", "prompts_file", "output", "top_logprobs", "exact_length", "n"):
-            if getattr(options, flag) != build_parser().get_default(flag):
-                raise UsageError(f"--interactive cannot take --{flag}".replace("_", "-"))
     elif (options.prompt is None) == (options.prompts_file is None):
         raise UsageError("give either --prompt or --prompts-file, or --interactive (see --help)")
     for flag, needed in [
@@ -232,13 +289,22 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     ]:
         if getattr(options, flag) and not getattr(options, needed):
             raise UsageError(f"--{flag} needs --{needed}".replace("_", "-"))
+    for flag, needed in [
+        ("length_penalty", "num_beams"),
+        ("json_whitespace", "json_schema"),
+        ("sinks", "window"),
+    ]:
+        if flag in given and needed not in given:
+            raise UsageError(f"--{flag} needs --{needed}".replace("_", "-"))
+    if options.num_beams and options.n > options.num_beams:
+        raise UsageError(f"--n {options.n} is more than --num-beams {options.num_beams}")
     if options.resume and options.output == "-":
         raise UsageError("--resume needs --output to be a file, not stdout")
     if options.exact_length and not options.max_new_tokens:
         raise UsageError("--exact-length needs a positive --max-new-tokens")
     if options.exact_length and options.stop:
         raise UsageError("--exact-length never stops early, so it cannot take --stop")
-    for name in ("hf_model", "revision", "adapter", "prompts_file", "output"):
+    for name in ("hf_model", "revision", "adapter", "prompts_file", "output", "regex"):
         if getattr(options, name) == "":  # usually a shell variable that was never set
             raise UsageError(f"--{name} is empty".replace("_", "-"))
     if "" in options.stop:
@@ -252,13 +318,17 @@ def flags_that_shape_rows(options: argparse.Namespace) -> dict[str, Any]:
     """The flags that --resume must find unchanged. A job may move, or take a smaller batch."""
     names = ["hf_model", "dtype", "quantize", "chat_template", "disable_thinking", "max_new_tokens"]
     names += ["stop", "exact_length", "temperature", *FILTERS, *PENALTIES, "seed"]
-    names += ["revision", "adapter", "top_logprobs"]
+    names += ["revision", "adapter", "top_logprobs", "num_beams", "length_penalty", *CONSTRAINTS]
+    names += ["json_whitespace", "window", "sinks"]
     flags = {"--" + name.replace("_", "-"): getattr(options, name) for name in names}
     # None stands for a flag that was not given, which is how an older version's run has these.
     flags["--n"] = options.n if options.n > 1 else None
     flags["--logit-bias"] = [f"{i}={amount}" for i, amount in sorted(options.logit_bias)] or None
     if options.max_new_tokens is None:
         flags["--max-new-tokens"] = UNLIMITED
+    for flag in ("--grammar", "--json-schema"):
+        if flags[flag] is not None:
+            flags[flag] = f"the text with digest {hashlib.sha256(flags[flag].encode()).hexdigest()}"
     for flag in ("--hf-model", "--adapter"):
         if flags[flag] and os.path.isdir(flags[flag]):
             flags[flag] = os.path.realpath(flags[flag])

@@ -12,7 +12,7 @@ from ..models.ready import on_protocol
 from ..prompt_cache import PromptCache
 from ..trace import Trace
 from .output import OrderedOutput
-from .settings import load_model, sampling_from, seeded_for
+from .settings import constraint_from, load_model, sampling_from, seeded_for
 from .signals import Signals
 from .terminal import log, say
 
@@ -23,6 +23,7 @@ MOST_KEPT_TOKENS = 65536
 class Chat:
     def __init__(self, options: Namespace) -> None:
         self.options, self.sampling = options, sampling_from(options)
+        self.constraint = constraint_from(options)
         self.model, self.tokenizer = load_model(options)
         self.ready = on_protocol(self.model)
         context, most = self.ready.context_length, options.max_new_tokens
@@ -96,6 +97,7 @@ class Chat:
             max_new_tokens=most,
             sampling=[seeded_for(self.sampling, len(self.messages) // 2)],
             stop=self.options.stop,
+            constraint=self.constraint,
             prompt_cache=None if self.ready.why_no_cache(longest - 1) else self.cache,
             trace=trace,
         )

@@ -11,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..beams import generate_beams
 from ..checks import check_context
 from ..continuous import stream_continuous
 from ..generation import stream
@@ -20,7 +21,7 @@ from ..results import Completion, Event
 from .output import OrderedOutput
 from .prompt_files import PromptFile
 from .records import OutputRows, PromptRecord
-from .settings import load_model, sampling_from, seeded_for
+from .settings import constraint_from, load_model, sampling_from, seeded_for
 from .signals import Signals
 from .terminal import log, say, to_json
 
@@ -43,8 +44,12 @@ class Job:
     ) -> None:
         self.options, self.prompts, self.rows, self.output = options, prompts, rows, output
         self.sampling = sampling_from(options)
+        self.constraint = constraint_from(options)
         self.model, self.tokenizer = load_model(options)
         self.ready = on_protocol(self.model)
+        self.sinks = 4 if options.sinks is None else options.sinks
+        if options.window:
+            self.ready.with_window(options.window, self.sinks)  # which lifts the context's limit
         self.prompt_tokens = self.longest_prompt = 0
         for _, prompt in self._remaining():
             length = len(self._ids(prompt))
@@ -101,8 +106,10 @@ class Job:
         options, most = self.options, self.options.max_new_tokens
         longest = self.ready.context_length if most is None else self.longest_prompt + most
         cached = not self.ready.why_no_cache(longest - 1)  # the last token is never read
-        continuous = cached and (options.prompts_file or options.n > options.batch_size)
-        size = max(options.batch_size * (BATCHES_AT_A_TIME if continuous else 1) // options.n, 1)
+        can_page = cached and not options.window and not options.num_beams
+        continuous = can_page and (options.prompts_file or options.n > options.batch_size)
+        rows = options.batch_size * (BATCHES_AT_A_TIME if continuous else 1)
+        size = max(rows // (options.num_beams or options.n), 1)
         remaining = self._remaining()
         while group := list(islice(remaining, size)):
             ids = [self._ids(prompt) for _, prompt in group]
@@ -114,8 +121,13 @@ class Job:
                 "n": options.n,
                 "top_logprobs": options.top_logprobs or 0,
                 "stop": options.stop,
+                "constraint": self.constraint,
             }
-            if continuous:
+            if options.window:
+                settings |= {"window": options.window, "sinks": self.sinks}
+            if options.num_beams:
+                events = self._beam_events(ids, [prompt for _, prompt in group], settings)
+            elif continuous:
                 events = stream_continuous(
                     self.model, ids, max_batch=options.batch_size, **settings
                 )
@@ -128,6 +140,22 @@ class Job:
                     # A resumed prompt runs all of its rows again, so that each keeps its seed.
                     if not self.output.has(row := number * options.n + sample):
                         yield row, prompt, event
+
+    def _beam_events(
+        self, ids: list[list[int]], prompts: list[PromptRecord], settings: dict[str, Any]
+    ) -> Generator[Event, None, None]:
+        """Nothing is known of a beam's text until its search ends, so a row is one event."""
+        options = self.options
+        beams = {"num_beams": options.num_beams, "sampling": None}
+        if options.length_penalty is not None:
+            beams["length_penalty"] = options.length_penalty
+        results = generate_beams(self.model, ids, **settings | beams)
+        for own, prompt in zip(ids, prompts, strict=True):
+            found = sum(done.prompt_ids == own for done in results) // ids.count(own)
+            if found < options.n:
+                raise ValueError(f"{prompt.origin}: --n is {options.n}, but beams found {found}")
+        for row, done in enumerate(results):
+            yield Event(row=row, token_id=None, text=done.text, completion=done)
 
     def _ids(self, prompt: PromptRecord) -> list[int]:
         options = self.options
@@ -175,6 +203,8 @@ class Job:
                 ]
                 for best in done.top_logprobs
             ]
+        if done.score is not None:
+            record["score"] = _json_number(done.score)
         return record
 
     def _verify_length(self, prompt: PromptRecord, done: Completion) -> str:

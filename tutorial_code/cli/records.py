@@ -14,6 +14,7 @@ TOO_LONG = f"longer than the limit of {LONGEST_RECORD:,} characters"
 DEEPEST_RECORD = 100
 _TOO_DEEP = f"nested more deeply than the limit of {DEEPEST_RECORD} levels"
 LOGPROB_FIELDS = ("logprobs", "top_logprobs")  # what --top-logprobs adds to a row
+BEAM_FIELDS = ("score",)  # and --num-beams
 
 _ARRAY_STARTS = re.compile(r"\s*\[\s*")
 _ARRAY_GOES_ON = re.compile(r"\s*,\s*")
@@ -47,14 +48,15 @@ class OutputRows:
 
     prompts: Iterable[PromptRecord]
     n: int
-    with_logprobs: bool
+    added_fields: tuple[str, ...]
 
     def __iter__(self) -> Iterator[PromptRecord]:
         return (self.of(prompt, sample) for prompt in self.prompts for sample in range(self.n))
 
     def of(self, prompt: PromptRecord, sample: int) -> PromptRecord:
-        replaced = LOGPROB_FIELDS if self.with_logprobs else ()
-        fields = {name: x for name, x in prompt.other_fields.items() if name not in replaced}
+        fields = {
+            name: x for name, x in prompt.other_fields.items() if name not in self.added_fields
+        }
         return replace(prompt, other_fields=fields | ({"sample": sample} if self.n > 1 else {}))
 
 

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .records import LOGPROB_FIELDS, PromptRecord
+from .records import BEAM_FIELDS, LOGPROB_FIELDS, PromptRecord
 from .terminal import to_json
 
 
@@ -92,9 +92,8 @@ def _is_row(line: bytes, prompt: PromptRecord) -> bool:
     try:
         row = json.loads(line)
         expected = prompt.row(row["prompt"], row["text"], row["token_ids"], row["finish_reason"])
-        expected |= {
-            name: row[name] for name in LOGPROB_FIELDS if name in row and name not in expected
-        }
+        added = [name for name in (*LOGPROB_FIELDS, *BEAM_FIELDS) if name not in expected]
+        expected |= {name: row[name] for name in added if name in row}
         return line == f"{to_json(expected)}\n".encode()
     except (ValueError, TypeError, KeyError, RecursionError):
         return False

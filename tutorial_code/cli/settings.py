@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
+from ..constraints import Constraint
 from ..models.loading import load
 from ..models.protocol import Model
 from ..prompts import Tokenizer
@@ -44,9 +45,22 @@ def sampling_from(options: Namespace) -> Sampling:
     if sampling.temperature <= 0 and (idle := [n for n in (*FILTERS, "seed") if n in given]):
         flags = ", ".join("--" + name.replace("_", "-") for name in idle)
         say(f"note: greedy decoding does not use {flags}; give a --temperature above 0 to sample")
-    if sampling.temperature <= 0 and options.n > 1:
+    if sampling.temperature <= 0 and options.n > 1 and not options.num_beams:
         say("note: greedy decoding makes all --n rows of a prompt alike; give a --temperature")
     return sampling
+
+
+def constraint_from(options: Namespace) -> Constraint | None:
+    if options.choice is not None:
+        return Constraint.choice(options.choice)
+    if options.regex is not None:
+        return Constraint.regex(options.regex)
+    if options.grammar is not None:
+        return Constraint.grammar(options.grammar)
+    if options.json_schema is not None:
+        whitespace = options.json_whitespace or "spaced"
+        return Constraint.json_schema(options.json_schema, whitespace=whitespace)
+    return None
 
 
 def seeded_for(sampling: Sampling, number: int) -> Sampling:

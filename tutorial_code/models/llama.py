@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..cache import cache_bytes
+from ..window_cache import RingSlots, SlidingCaches
 from .attention import Attention, attention_mask, fused_attention
 from .configs import context_length, head_sizes, require_fields, rope_settings, special_ids
 from .packable import Packable
 from .protocol import Cache
 from .rope import Rope, rotate
+from .windowed import windowed
 
 
 class Block(nn.Module):
@@ -84,11 +86,19 @@ class Llama(Packable):
         self, ids: Tensor, positions: Tensor, cache: Cache | None = None, keep: int = 1
     ) -> Tensor:
         x = self.embed(ids)
-        rope = self.rope.tables(positions, x.dtype)
-        masks = {w: attention_mask(positions, cache is not None, w) for w in set(self.windows)}
+        if isinstance(cache, RingSlots):  # only under `generate(window=...)`
+            rope, masks, attention = windowed(cache, self.rope, x.dtype, self.windows)
+        else:
+            rope, attention = self.rope.tables(positions, x.dtype), self.attention
+            masks = {w: attention_mask(positions, cache is not None, w) for w in set(self.windows)}
         for block, window in zip(self.blocks, self.windows, strict=True):
-            x = block(x, positions, rope, masks[window], cache, self.attention)
+            x = block(x, positions, rope, masks[window], cache, attention)
         return self.head(self.norm(x[:, -keep:]))
+
+    def sliding_caches(self, window: int, sinks: Any) -> SlidingCaches:
+        if self.attention is not fused_attention:
+            raise ValueError("window brings its own attention function, so load without attention=")
+        return SlidingCaches(window, sinks, self.context_length)
 
     @property
     def cache_bytes_per_token(self) -> int:

@@ -4,8 +4,8 @@ Shapes: B rows, T tokens in this call, S cache slots, H query heads, Hkv key/val
 D head size, C hidden width, V vocabulary.
 """
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -22,11 +22,12 @@ class Cache(Protocol):
 
 
 class Model(Protocol):
-    """What every model has. `ready.py` also looks for three things that a model may have:
+    """What every model has. `ready.py` also looks for four things that a model may have:
 
     - `cache_bytes_per_token`, so that too large a cache is refused before it is allocated.
     - `no_cache_reason`, a sentence that says why it cannot use our cache.
     - `forward_unpadded(step) -> logits [B, keep, V]`, which is given each `steps.Step` whole.
+    - `sliding_caches(window, sinks) -> Window`, which serves `generate(window=...)`.
     """
 
     vocab_size: int
@@ -40,6 +41,19 @@ class Model(Protocol):
         self, ids: Tensor, positions: Tensor, cache: Cache | None = None, keep: int = 1
     ) -> Tensor:
         """Logits [B, keep, V] for the last columns of ids [B, T]. A pad has position -1."""
+
+
+class Window(Protocol):
+    """A call's `window` and `sinks`, which the model has checked."""
+
+    most_keys: int  # the window and the most sinks
+
+    def check_count(self, prompts: int) -> None: ...
+
+    def new_cache(
+        self, prompt_numbers: Sequence[int], check_memory: Callable[[int], None], allocate: Any
+    ) -> Any:
+        """An empty `BaseCache`, with a row for each of these prompts."""
 
 
 class UnsupportedError(ValueError):

@@ -18,7 +18,7 @@ from .adapter import Adapter
 from .fingerprint import Fingerprint, take_fingerprint
 from .modes import evaluating
 from .packable import Packable
-from .protocol import Cache
+from .protocol import Cache, Window
 from .wrappers import unwrap
 
 
@@ -80,6 +80,17 @@ class ReadyModel:
         if self.no_cache_reason is None and tokens > self._cached_length:
             return f"longrope turns a text's old keys anew past {self._cached_length} tokens"
         return self.no_cache_reason
+
+    def with_window(self, window: int, sinks: Any) -> Window:
+        """From now on the context sets no limit, since no query will see further than this."""
+        if not hasattr(self._model, "sliding_caches"):
+            raise ValueError(
+                "window needs our own model of the Llama family, as `load` gives for Llama, "
+                f"SmolLM2, Mistral, Qwen2 and Qwen3, but got a {type(self.owner).__name__}"
+            )
+        caches: Window = self._model.sliding_caches(window, sinks)
+        self.context_length = sys.maxsize
+        return caches
 
     @cached_property
     def call_cost_in_keys(self) -> int:
