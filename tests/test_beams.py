@@ -31,7 +31,7 @@ def theirs(hf_model, prompt, stop_ids, **settings):
 
 
 @pytest.mark.parametrize("length_penalty", [1.0, 0.0, -1.0, 0.6, 3.0])
-@pytest.mark.parametrize("stop_ids", [[], [5, 9, 30], list(range(3, 20))], ids=len)
+@pytest.mark.parametrize("stop_ids", [[], [5, 9, 30], list(range(3, tiny.VOCAB, 2))], ids=len)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_sequences_and_scores_of_transformers(tiny_model, family, stop_ids, length_penalty):
     hf_model, lengths = tiny.hf_model(family), set()

@@ -130,6 +130,12 @@ def test_a_regex_matches_in_full(kind, pattern, frame, prompt):
         assert re.fullmatch(pattern, text), text
 
 
+@every_tokenizer
+@pytest.mark.parametrize("text", ["</s>", "a<s>b", "<unk>"])
+def test_forced_text_may_look_like_a_special_token(kind, text):
+    assert set(texts(kind, Constraint.regex(text))) == {text}
+
+
 @seeded
 @given(patterns, st.data())
 def test_a_regex_bars_no_text_that_matches(pattern, data):

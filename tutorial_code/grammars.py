@@ -121,11 +121,28 @@ def reader(grammar: str, tokenizer: Tokenizer, vocab_size: int) -> MatcherReader
 
 def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Any:
     """llguidance's tokenizer. It must have an EOS, but a call's own stop ids are what end a row."""
-    from llguidance import LLTokenizer
+    from llguidance import LLTokenizer, TokenizerWrapper
 
     backend = copy(tokenizer.backend_tokenizer)
     backend.no_padding()
     backend.no_truncation()
     backend.add_special_tokens([_UNUSED_EOS])
     size = max(vocab_size, max(backend.get_vocab().values()) + 1)
-    return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=backend.token_to_id(_UNUSED_EOS))
+    plain = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=backend.token_to_id(_UNUSED_EOS))
+    return LLTokenizer(TokenizerWrapper(_TextOnly(plain)))
+
+
+class _TextOnly:
+    """Spells text that a grammar forces, such as "</s>", with no special token: those are barred."""
+
+    def __init__(self, plain: Any) -> None:
+        self.plain, self.eos_token_id, self.bos_token_id = plain, plain.eos_token, None
+        self.tokens = [plain.decode_bytes([i]) for i in range(plain.vocab_size)]
+        self.special_token_ids = [i for i in range(plain.vocab_size) if plain.is_special_token(i)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids: list[int] = []
+        for i in self.plain.tokenize_bytes(text):
+            is_special = self.plain.is_special_token(i)
+            ids += self.plain.greedy_tokenize(self.tokens[i].decode()) if is_special else [i]
+        return ids
