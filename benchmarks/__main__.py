@@ -5,7 +5,18 @@ import argparse
 import torch
 import transformers
 
-from . import evaluation, generation, growth, jobs, llama_cpp, memory, padding, quality, serving
+from . import (
+    evaluation,
+    generation,
+    growth,
+    jobs,
+    llama_cpp,
+    memory,
+    padding,
+    quality,
+    serving,
+    steering,
+)
 from .harness import describe_machine
 
 BENCHMARKS = {
@@ -28,6 +39,9 @@ BENCHMARKS = {
         jobs.rollouts,
         jobs.chat,
         evaluation.multiple_choice,
+        steering.beams,
+        steering.constraint,
+        steering.window,
     )
 }
 

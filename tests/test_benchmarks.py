@@ -3,7 +3,7 @@
 import tiny
 from transformers import DynamicCache
 
-from benchmarks import jobs
+from benchmarks import jobs, steering
 from benchmarks.harness import Result, Timed, print_race, race
 from benchmarks.llama_cpp import like_for_like
 from benchmarks.workloads import RAGGED, Work, run_ours, run_theirs
@@ -45,6 +45,12 @@ def test_both_libraries_are_given_the_same_work():
     assert [len(ids) for ids in tokens] == work.lengths
     assert run_ours(model)(work) == tokens
     assert (len(RAGGED), sum(RAGGED)) == (16, 16 * 32)
+
+
+def test_both_libraries_search_with_the_same_beams():
+    model, work = tiny.hf_model(eos_token_id=None), Work([tiny.random_ids(4)], [9])
+    best = steering.their_beams(model)(work)
+    assert steering.our_beams(model)(work) == best != run_theirs(model)(work)
 
 
 def test_rollouts_agree_and_follow_the_changing_adapter():
