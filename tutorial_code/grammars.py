@@ -133,7 +133,7 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Any:
 
 
 class _TextOnly:
-    """Spells text that a grammar forces, such as "</s>", with no special token: those are barred."""
+    """Spells forced text, such as "</s>", with no special token, since those are barred."""
 
     def __init__(self, plain: Any) -> None:
         self.plain, self.eos_token_id, self.bos_token_id = plain, plain.eos_token, None

@@ -1,0 +1,90 @@
+"""Checks for chapter 12."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+
+from .briefly import call
+from .checking import Attempt, Checks
+
+check = Checks()
+
+Moves = list[dict[str, int]]
+PRICE: Moves = [{"$": 1}, {"1": 2, "2": 2}, {"1": 2, "2": 2}]
+PAIRS: Moves = [{"a": 1, "!": 2}, {"b": 0}, {}]  # it comes back to state 0
+
+
+def _trie(paths: list[list[int]]) -> dict[int, Any]:
+    firsts = dict.fromkeys(path[0] for path in paths if path)
+    return {first: _trie([path[1:] for path in paths if path[:1] == [first]]) for first in firsts}
+
+
+@check.exercise
+def make_trie(attempt: Attempt) -> None:
+    for answers, eos, hint in (
+        ([[5, 6]], 0, "Each id leads to a dict of its own, and EOS to an empty one."),
+        ([[5], [7, 8]], 0, "Each answer starts again at the root."),
+        ([[5, 6], [5, 7]], 0, "Answers that start alike share a node. Do not replace it."),
+        ([[5, 6], [5], [7]], 0, "After 5, both 6 and EOS are allowed."),
+        ([[5], [5, 6], [5]], 9, "After 5, both 6 and `eos` are allowed."),
+        ([[0, 0, 4], [4, 0, 3], []], 2, "An id has a node for each place in the tree."),
+    ):
+        slips = {"Every path must end in EOS, or the model could never stop.": _trie(answers)}
+        want = _trie([[*ids, eos] for ids in answers])
+        attempt.expect(call(attempt, answers=answers, eos=eos), want, slips=slips, hint=hint)
+
+
+def _walk(moves: Moves, state: int | None, text: str) -> int | None:
+    return state if state is None or not text else _walk(moves, moves[state].get(text[0]), text[1:])
+
+
+@check.exercise
+def walk(attempt: Attempt) -> None:
+    for moves, state, text, hint in (
+        (PRICE, 0, "$12", "Follow a move for every character."),
+        (PRICE, 0, "$", "The walk need not end in a final state."),
+        (PRICE, 0, "$x", "A character with no move gives None."),
+        (PRICE, 0, "$x1", "Once a character has no move, the rest cannot make up for it."),
+        (PRICE, 0, "1", "Only the moves of the state that you are in count."),
+        (PRICE, 1, "21", "Start in `state`, which need not be 0."),
+        (PRICE, 1, "", "With no text, you stay where you are."),
+        (PAIRS, 0, "aba", "State 0 is a state like any other. Compare with None."),
+        (PAIRS, 1, "b", "State 0 is a state like any other. Compare with None."),
+        (PAIRS, 0, "!a", "A state with no moves accepts no more text."),
+    ):
+        got, want = call(attempt, moves=moves, state=state, text=text), _walk(moves, state, text)
+        attempt.last_call = f"{attempt.last_call[:-1]}={text!r})"
+        attempt.require(not isinstance(got, bool), f"it should return a state or None, not {got}.")
+        attempt.expect(got, want, hint=hint)
+
+
+@check.exercise
+def token_mask(attempt: Attempt) -> None:
+    for moves, finals, texts, eos in (
+        (PRICE, {2}, ["$", "$1", "12", "1x", "", "", " 1"], 5),
+        (PAIRS, {0, 2}, ["", "a", "ab", "b", "ba", "aa", "b!", "!a", ""], 0),
+    ):
+        for state in range(len(moves)):
+            given = deepcopy((moves, finals, state, texts, eos))
+            got = attempt(*given)
+            attempt.require(given == (moves, finals, state, texts, eos), "it changes an argument.")
+            attempt.require(
+                torch.is_tensor(got) and got.dtype == torch.bool and got.shape == (len(texts),),
+                f"it should return a tensor of {len(texts)} booleans, not {got!r}.",
+            )
+            for token, text in enumerate(texts):
+                end = _walk(moves, state, text)
+                want = state in finals if token == eos else bool(text) and end is not None
+                if token == eos:
+                    why = "It is EOS, which is allowed in a final state and nowhere else."
+                elif not text:
+                    why = "It adds no text, so the model could write it for ever."
+                elif end is None:
+                    why = "The automaton cannot walk all of its text from this state."
+                else:
+                    why = f"Its text leads to state {end}, and any state will do, final or not."
+                verdict = "allowed" if want else "barred"
+                attempt.require(
+                    bool(got[token]) == want, f"token {token}, {text!r}, should be {verdict}. {why}"
+                )
