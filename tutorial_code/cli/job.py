@@ -146,7 +146,7 @@ class Job:
     ) -> Generator[Event, None, None]:
         """Nothing is known of a beam's text until its search ends, so a row is one event."""
         options = self.options
-        beams = {"num_beams": options.num_beams, "sampling": None}
+        beams: dict[str, Any] = {"num_beams": options.num_beams, "sampling": None}
         if options.length_penalty is not None:
             beams["length_penalty"] = options.length_penalty
         results = generate_beams(self.model, ids, **settings | beams)
