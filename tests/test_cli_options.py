@@ -75,11 +75,17 @@ def test_resume_names_a_flag_that_changed(job, flag):
     assert_refused(job("--resume", flag), flag.partition("=")[0] + " was")
 
 
+def test_resume_names_a_flag_that_is_left_out(job):
+    job("--logit-bias=5=-1", after=4)
+    assert_refused(job("--resume"), "and now it is not given")
+
+
 def test_a_run_of_an_older_version_resumes(job):
     job(after=4)
     saved = json.loads(Path("out.resume").read_text())
     for flag in ("--n", "--top-logprobs", "--logit-bias", "--revision", "--adapter"):
-        del saved["flags"][flag]
+        saved["flags"].pop(flag, None)
+    saved["flags"]["--quantize"] = None  # which older versions wrote for a flag that was not given
     Path("out.resume").write_text(json.dumps(saved))
     assert job("--resume").code == 0 and OUT.read_bytes() == job.unbroken
 

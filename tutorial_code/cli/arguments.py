@@ -321,7 +321,6 @@ def flags_that_shape_rows(options: argparse.Namespace) -> dict[str, Any]:
     names += ["revision", "adapter", "top_logprobs", "num_beams", "length_penalty", *CONSTRAINTS]
     names += ["json_whitespace", "window", "sinks"]
     flags = {"--" + name.replace("_", "-"): getattr(options, name) for name in names}
-    # None stands for a flag that was not given, which is how an older version's run has these.
     flags["--n"] = options.n if options.n > 1 else None
     flags["--logit-bias"] = [f"{i}={amount}" for i, amount in sorted(options.logit_bias)] or None
     if options.max_new_tokens is None:
@@ -332,4 +331,4 @@ def flags_that_shape_rows(options: argparse.Namespace) -> dict[str, Any]:
     for flag in ("--hf-model", "--adapter"):
         if flags[flag] and os.path.isdir(flags[flag]):
             flags[flag] = os.path.realpath(flags[flag])
-    return flags
+    return {flag: value for flag, value in flags.items() if value is not None}

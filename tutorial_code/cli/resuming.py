@@ -36,8 +36,8 @@ class Bookmark:
             raise ValueError(f"{path} is in the way: it is damaged, or it is not ours") from None
 
     def check_same_job(self, new: "Bookmark", rows: Path) -> None:
-        for flag, value in new.flags.items():
-            if (before := self.flags.get(flag)) != value:
+        for flag in self.flags | new.flags:  # one that was not given is absent, or None
+            if (before := self.flags.get(flag)) != (value := new.flags.get(flag)):
                 was, now = ("not given" if v is None else to_json(v) for v in (before, value))
                 raise ValueError(f"cannot resume {rows}: {flag} was {was}, and now it is {now}")
         if new.prompts != self.prompts:
