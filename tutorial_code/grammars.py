@@ -122,10 +122,14 @@ def reader(grammar: str, tokenizer: Tokenizer, vocab_size: int) -> MatcherReader
 def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Any:
     """llguidance's tokenizer. It must have an EOS, but a call's own stop ids are what end a row."""
     from llguidance import LLTokenizer, TokenizerWrapper
+    from tokenizers import decoders
 
     backend = copy(tokenizer.backend_tokenizer)
     backend.no_padding()
     backend.no_truncation()
+    if isinstance(backend.decoder, decoders.Metaspace):  # llguidance knows it only in this form
+        space = decoders.Replace(backend.decoder.replacement, " ")
+        backend.decoder = decoders.Sequence([space, decoders.ByteFallback()])
     backend.add_special_tokens([_UNUSED_EOS])
     size = max(vocab_size, max(backend.get_vocab().values()) + 1)
     plain = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=backend.token_to_id(_UNUSED_EOS))
