@@ -50,6 +50,11 @@ def follow__copies_in_place(texts, cache, children):
     return _texts(texts, children)
 
 
+def follow__needs_a_child(texts, cache, children):
+    shrink_cache(cache, torch.tensor([parent for _, parent, _ in children]))
+    return _texts(texts, children)
+
+
 def follow__appends_to_the_parent(texts, cache, children):
     shrink_cache(cache, [parent for _, parent, _ in children])
     for _, parent, token in children:

@@ -56,12 +56,27 @@ def walk__skips_what_has_no_move(moves, state, text):
     return state
 
 
+def walk__strips_the_text(moves, state, text):
+    return _walk(moves, state, text.strip())
+
+
+def walk__stops_early(moves, state, text):
+    return _walk(moves, state, text[:3])
+
+
 def _mask(allows, texts, eos, may_end):
     return torch.tensor([may_end if i == eos else allows(text) for i, text in enumerate(texts)])
 
 
 def token_mask__tries_only_the_first_character(moves, finals, state, texts, eos):
     return _mask(lambda text: text[:1] in moves[state], texts, eos, state in finals)
+
+
+def token_mask__bars_a_lone_space(moves, finals, state, texts, eos):
+    def allows(text):
+        return text.strip() != "" and _walk(moves, state, text) is not None
+
+    return _mask(allows, texts, eos, state in finals)
 
 
 def token_mask__allows_no_text(moves, finals, state, texts, eos):

@@ -87,6 +87,12 @@ class RingCache__returns_empty_slots(_Ring):
         return store.clone()
 
 
+class RingCache__shares_its_store(_Ring):
+    def __init__(self, window, sinks, theta, stores={}):  # noqa: B006
+        super().__init__(window, sinks, theta)
+        self.stores = stores.setdefault((window, sinks), {})
+
+
 class RingCache__keeps_every_token(_Ring):
     def update(self, layer, k, v, positions):
         self.stores[layer, int(positions)] = k

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...minimal import Cache
 from .briefly import call
-from .checking import Attempt, Checks
+from .checking import Attempt, Checks, WrongAnswer
 from .toys import ToyModel, V
 
 check = Checks()
@@ -46,12 +46,16 @@ def best_children(attempt: Attempt) -> None:
             "The best comes first.": every[:width][::-1],
             "The parent comes before the token.": [(x, t, p) for x, p, t in every[:width]],
         }
-        hint = "In the flat list of all B * V children, the index is parent * V + token."
-        attempt.expect(got, _rounded(every[:width]), slips=slips, hint=hint)
         attempt.require(
-            all(list(map(type, child)) == [float, int, int] for child in got),
-            "each child should be a plain float and two plain ints. Try `tolist`.",
+            isinstance(got, list | tuple)
+            and all(list(map(type, child)) == [float, int, int] for child in got),
+            "it should return a list of (total, parent, token), each a plain float and two plain "
+            f"ints, not {got!r}. `tolist` makes plain numbers.",
         )
+        hint = "Add each parent's total to its row, and take the highest of all the rows together."
+        if [round(child[0], 3) for child in got] == [round(c[0], 3) for c in every[:width]]:
+            hint = "The totals are right. In the flat tensor, an index is parent * V + token."
+        attempt.expect(_rounded(got), _rounded(every[:width]), slips=slips, hint=hint)
 
 
 @check.exercise
@@ -61,12 +65,21 @@ def follow(attempt: Attempt) -> None:
         ([[1], [2]], [1, 0]),
         ([[]], [0, 0, 0]),
         ([[1], [2], [3]], [1]),
+        ([[1], [2]], []),
     ):
         cache, children = Cache(4), [(-1.0 - i, p, 7 + i) for i, p in enumerate(parents)]
         for layer in range(2):
             cache.keys[layer], cache.values[layer] = torch.randn(2, len(texts), 2, 4, 3)
         before = deepcopy(cache)
-        got = call(attempt, texts=texts, cache=cache, children=children)
+        try:
+            got = call(attempt, texts=texts, cache=cache, children=children)
+        except (IndexError, RuntimeError, ValueError) as error:
+            attempt.require(
+                parents,
+                f"it raises {error!r}. The list of children may be empty. A plain list works as "
+                "an index even then, while torch.tensor([]) holds floats.",
+            )
+            raise
         hint = "A child's text is its parent's, and then its token."
         attempt.expect(got, [texts[p] + [token] for _, p, token in children], hint=hint)
         for name in ("keys", "values"):
@@ -75,15 +88,42 @@ def follow(attempt: Attempt) -> None:
                     next((i for i, was in enumerate(old) if torch.equal(row, was)), None)
                     for row in getattr(cache, name)[layer]
                 ]
-                hint = "Pick all the rows at once. A copy in place can overwrite what it needs."
-                if rows == list(range(len(texts))):
+                hint = (
+                    "Row i should be the old row of child i's parent. Pick them all at once, as "
+                    "a copy in place can overwrite what it still needs."
+                )
+                if None in rows:
+                    hint = f"None marks a row that was not in this layer's {name} before."
+                elif rows == list(range(len(texts))):
                     hint = "Nothing has changed here. Put the new tensor into the cache's dict."
                 what = f"the old rows that cache.{name}[{layer}] now holds"
                 attempt.expect(rows, parents, what=what, hint=hint)
                 attempt.require(
-                    getattr(cache, name)[layer].stride(0) or len(parents) == 1,
+                    getattr(cache, name)[layer].stride(0) or len(parents) < 2,
                     "the rows share their memory, so a write to one would change them all.",
                 )
+
+
+class _Model(ToyModel):
+    def __call__(self, ids: Tensor, positions: Tensor, cache: Any = None, keep: int = 1) -> Tensor:
+        if torch.is_tensor(ids) and not ids.numel():
+            raise WrongAnswer("it calls the model with no rows. Stop when no beam is left.")
+        return super().__call__(ids, positions, cache, keep)
+
+
+def _advice(got: Found, want: Found, steps: int, stop_ids: list[int]) -> str:
+    """For a result that is none of the known slips."""
+    unfinished = [text for _, text in got if not set(text[-1:]) & set(stop_ids)]
+    if any(len(text) > steps for _, text in got):
+        return "A text has more than max_new_tokens ids."
+    if any(len(text) < steps for text in unfinished):
+        return (
+            "A text is short, and has no stop id. Keep a finished text's stop id, and let the "
+            "other beams go on. A beam whose children have all finished is not a result."
+        )
+    if len(got) != len(want) or stop_ids:
+        return "Keep `width - len(finished)` children at each step, and sort all results together."
+    return "Are the totals sums of log-probabilities, and does the cache follow the beams?"
 
 
 def _logprobs(ids: list[int]) -> Tensor:
@@ -119,7 +159,7 @@ def beam_search(attempt: Attempt) -> None:
         ([8, 2], 2, 4, list(range(V))),
     ]
     for prompt, width, steps, stop_ids in cases:
-        model, want = ToyModel(), _search(prompt, width, steps, stop_ids)
+        model, want = _Model(), _search(prompt, width, steps, stop_ids)
         got = call(
             attempt,
             model=model,
@@ -128,12 +168,12 @@ def beam_search(attempt: Attempt) -> None:
             max_new_tokens=steps,
             stop_ids=stop_ids,
         )
+        attempt.require(model.calls, f"it never calls the model, but should take {steps} step.")
         attempt.require(
-            model.calls and model.calls[0].ids == [prompt],
+            model.calls[0].ids == [prompt],
             "the first call should give the model the prompt, as one row.",
         )
         for position, later in enumerate(model.calls[1:], start=len(prompt)):
-            attempt.require(later.ids, "it calls the model with no rows. Stop when none is left.")
             attempt.require(
                 len(later.ids[0]) == 1 and later.cache is not None,
                 "after the prompt, give the model one token for each beam, and the cache.",
@@ -155,8 +195,11 @@ def beam_search(attempt: Attempt) -> None:
             "Leave the prompt out of each text.": [(x, prompt + text) for x, text in want],
             "The best comes first.": want[::-1],
         }
-        hint = (
-            "Are the totals sums of log-probabilities, does the cache follow the beams that go on, "
-            "and are finished and unfinished texts sorted together?"
+        attempt.require(
+            isinstance(got, list | tuple)
+            and all(len(pair) == 2 and isinstance(pair[1], list | tuple) for pair in got),
+            f"it should return a list of pairs, each a total and then a list of ids, not {got!r}.",
         )
-        attempt.expect(got, want, slips=slips, hint=hint, tolerance=1e-3)
+        found = [(round(float(total), 4), list(text)) for total, text in got]
+        hint = _advice(found, want, steps, stop_ids)
+        attempt.expect(found, want, slips=slips, hint=hint, tolerance=1e-3)

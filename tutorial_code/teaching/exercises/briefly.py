@@ -18,7 +18,8 @@ def describe(name: str, value: Any) -> str:
         if value.numel() > FEW:
             return f"{name} of shape {list(value.shape)}"
         return f"{name}={' '.join(repr(value).split())}"
-    return f"{name}={value}" if isinstance(value, int | float | list | tuple) else name
+    is_short = isinstance(value, int | float | str | list | tuple | set)
+    return f"{name}={value!r}" if is_short else name
 
 
 def call(attempt: Attempt, **arguments: Any) -> Any:

@@ -1,6 +1,5 @@
 """Checks for chapter 12."""
 
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ check = Checks()
 
 Moves = list[dict[str, int]]
 PRICE: Moves = [{"$": 1}, {"1": 2, "2": 2}, {"1": 2, "2": 2}]
-PAIRS: Moves = [{"a": 1, "!": 2}, {"b": 0}, {}]  # it comes back to state 0
+PAIRS: Moves = [{"a": 1, " ": 2}, {"B": 0}, {}]  # it comes back to state 0
 
 
 def _trie(paths: list[list[int]]) -> dict[int, Any]:
@@ -27,10 +26,13 @@ def make_trie(attempt: Attempt) -> None:
         ([[5], [7, 8]], 0, "Each answer starts again at the root."),
         ([[5, 6], [5, 7]], 0, "Answers that start alike share a node. Do not replace it."),
         ([[5, 6], [5], [7]], 0, "After 5, both 6 and EOS are allowed."),
-        ([[5], [5, 6], [5]], 9, "After 5, both 6 and `eos` are allowed."),
+        ([[5], [5, 6], [5]], 9, "Use the argument `eos`, which need not be 0."),
         ([[0, 0, 4], [4, 0, 3], []], 2, "An id has a node for each place in the tree."),
     ):
-        slips = {"Every path must end in EOS, or the model could never stop.": _trie(answers)}
+        slips = {
+            "Every path must end in EOS, or the model could never stop.": _trie(answers),
+            "Do you return the root, and not the last node?": {},
+        }
         want = _trie([[*ids, eos] for ids in answers])
         attempt.expect(call(attempt, answers=answers, eos=eos), want, slips=slips, hint=hint)
 
@@ -49,26 +51,28 @@ def walk(attempt: Attempt) -> None:
         (PRICE, 0, "1", "Only the moves of the state that you are in count."),
         (PRICE, 1, "21", "Start in `state`, which need not be 0."),
         (PRICE, 1, "", "With no text, you stay where you are."),
-        (PAIRS, 0, "aba", "State 0 is a state like any other. Compare with None."),
-        (PAIRS, 1, "b", "State 0 is a state like any other. Compare with None."),
-        (PAIRS, 0, "!a", "A state with no moves accepts no more text."),
+        (PAIRS, 0, "aBa", "State 0 is a state like any other. Compare with None."),
+        (PAIRS, 1, "B", "State 0 is a state like any other. Compare with None."),
+        (PAIRS, 0, " a", "A space is a character too, and state 2 has no moves."),
+        (PAIRS, 0, "aBaBaBab", "Every character counts, just as it is written."),
     ):
         got, want = call(attempt, moves=moves, state=state, text=text), _walk(moves, state, text)
-        attempt.last_call = f"{attempt.last_call[:-1]}={text!r})"
-        attempt.require(not isinstance(got, bool), f"it should return a state or None, not {got}.")
-        attempt.expect(got, want, hint=hint)
+        attempt.require(
+            got == want and not isinstance(got, bool),
+            f"the result should be {want}, but it is {got!r}.\n{hint}",
+        )
 
 
 @check.exercise
 def token_mask(attempt: Attempt) -> None:
     for moves, finals, texts, eos in (
         (PRICE, {2}, ["$", "$1", "12", "1x", "", "", " 1"], 5),
-        (PAIRS, {0, 2}, ["", "a", "ab", "b", "ba", "aa", "b!", "!a", ""], 0),
+        (PAIRS, {0, 2}, ["", "a", "aB", "B", "Ba", "aa", "B ", " a", " ", "aBaBB", ""], 0),
     ):
         for state in range(len(moves)):
-            given = deepcopy((moves, finals, state, texts, eos))
-            got = attempt(*given)
-            attempt.require(given == (moves, finals, state, texts, eos), "it changes an argument.")
+            ends = set(finals)
+            got = call(attempt, moves=moves, finals=ends, state=state, texts=texts, eos=eos)
+            attempt.require(ends == finals, "it changes `finals`, which the caller still needs.")
             attempt.require(
                 torch.is_tensor(got) and got.dtype == torch.bool and got.shape == (len(texts),),
                 f"it should return a tensor of {len(texts)} booleans, not {got!r}.",
@@ -82,6 +86,8 @@ def token_mask(attempt: Attempt) -> None:
                     why = "It adds no text, so the model could write it for ever."
                 elif end is None:
                     why = "The automaton cannot walk all of its text from this state."
+                elif end == 0:
+                    why = "Its text leads to state 0, which counts as false. Compare with None."
                 else:
                     why = f"Its text leads to state {end}, and any state will do, final or not."
                 verdict = "allowed" if want else "barred"

@@ -22,10 +22,14 @@ def window_mask(attempt: Attempt) -> None:
             torch.is_tensor(got) and got.dtype == torch.bool and got.shape == (T, T),
             f"it should return a tensor of booleans, of shape {[T, T]}, not {got!r}.",
         )
-        for query in range(T):
+        for query in reversed(range(T)):  # the last row says most about a mistake
             keys, want = got[query].nonzero().flatten().tolist(), _seen(query, window, sinks)
             slips = {
                 "The window counts the token itself.": _seen(query, window + 1, sinks),
+                f"Just {sinks} tokens are sinks, and positions count from 0.": _seen(
+                    query, window, sinks + 1
+                ),
+                "True means seen.": [key for key in range(T) if key not in want],
                 "The first `sinks` tokens stay in sight.": _seen(query, window, 0),
             }
             hint = "A token sees the sinks and the last `window` tokens, itself included."
@@ -41,7 +45,9 @@ def slot_of(attempt: Attempt) -> None:
         slots = [*range(sinks), *list(range(sinks, sinks + window)) * 5]
         for position, want in enumerate(slots):
             got = call(attempt, position=position, window=window, sinks=sinks)
-            hint = f"It overwrites position {position - window}, the oldest that is not a sink."
+            hint = (
+                f"It should overwrite position {position - window}, the oldest that is not a sink."
+            )
             if position == want:
                 hint = "Until the slots are full, a token's slot is its position."
             attempt.require(not isinstance(got, float), f"a slot is an integer, not {got}.")
@@ -52,7 +58,7 @@ def slot_of(attempt: Attempt) -> None:
 def RingCache(attempt: Attempt) -> None:
     for window, sinks, theta in [(3, 2, 50.0), (4, 0, 50.0), (2, 3, 7.0), (1, 1, 50.0)]:
         cache, T = attempt(window, sinks, theta), sinks + 3 * window + 1
-        made = attempt.last_call
+        made, other = attempt.last_call, attempt(window, sinks, theta)
         unturned, values = torch.randn(2, 2, 1, 2, T, 6)  # each by layer
         for position in range(T):
             for layer in range(2):
@@ -60,6 +66,7 @@ def RingCache(attempt: Attempt) -> None:
                 at = torch.tensor([[position]])
                 k, v = (x[layer, :, :, position, None].clone() for x in (unturned, values))
                 got = cache.update(layer, rope(k, at, theta), v, at)
+                other.update(layer, 0 * k, 0 * v, at.clone())  # which must not disturb `cache`
                 attempt.require(int(at) == position, "it changes `positions`.")
                 seen = _seen(position, window, sinks)
                 _judge(attempt, got, unturned[layer], values[layer], seen, theta)
@@ -86,7 +93,8 @@ def _judge(
     gaps = (pair[1][:, :, :, None] - values[:, :, None]).abs().amax((0, 1, 4))  # [S, T]
     attempt.require(
         gaps.amin(1).max() < 1e-4,
-        "a value is none of those that this layer stored. Values are never turned.",
+        "a value is none of those that this layer was given. Does each layer of each cache store "
+        "its own `v`, and do you return the keys first? Values are never turned.",
     )
     held = gaps.argmin(1).tolist()
     hint = "A new token overwrites the oldest that is not a sink."
@@ -109,7 +117,10 @@ def _judge(
             hint = f"It is a sink, and {first} dropped means a turn by {first}."
             hint += " Do you store the turned keys?" * (found > want and first > 1)
         elif not first:
-            hint = "Nothing has been dropped yet."
+            hint = (
+                "Nothing has been dropped yet. `k` arrives already turned, and `rope` turns by an "
+                "amount, not to a position."
+            )
         attempt.require(
             found == want,
             f"the key of position {position} should seem to be at {want}, not at {found}. {hint}",
