@@ -201,3 +201,13 @@ def test_refusals_come_before_any_model_call(options, message):
 def test_logits_that_leave_no_beam(value, message):
     with pytest.raises(ValueError, match=message):
         generate_beams(tiny.Scripted([5]), [3], logits_processors=[lambda _, x: x * 0 + value])
+
+
+def test_a_fork_copies_its_keys_and_computes_none_again(tiny_model):
+    model, widths = tiny_model(), []
+    hook = model.register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    try:
+        generate_beams(model, tiny.random_ids(5), num_beams=6, max_new_tokens=20, ignore_eos=True)
+    finally:
+        hook.remove()
+    assert widths == [5] + [1] * 19
