@@ -362,3 +362,8 @@ Constraint.regex("a")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "line 6" in result.stderr and result.stderr.endswith("pip install llguidance\n")
+
+
+def test_text_that_no_token_spells_is_an_error_and_never_an_unk(letters):
+    with pytest.raises(ValueError, match="no token can come next"):
+        generate(Wants(letters), [[1]], tokenizer=letters, constraint=Constraint.regex("abAc"))

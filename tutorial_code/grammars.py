@@ -137,7 +137,7 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Any:
 
 
 class _TextOnly:
-    """Spells forced text, such as "</s>", with no special token, since those are barred."""
+    """Spells forced text, such as "</s>", with no special token, which would add no text."""
 
     def __init__(self, plain: Any) -> None:
         self.plain, self.eos_token_id, self.bos_token_id = plain, plain.eos_token, None
@@ -147,6 +147,10 @@ class _TextOnly:
     def __call__(self, text: bytes) -> list[int]:
         ids: list[int] = []
         for i in self.plain.tokenize_bytes(text):
-            is_special = self.plain.is_special_token(i)
-            ids += self.plain.greedy_tokenize(self.tokens[i].decode()) if is_special else [i]
+            if not self.plain.is_special_token(i):
+                ids.append(i)
+            elif self.tokens[i] in text:
+                ids += self.plain.greedy_tokenize(self.tokens[i].decode())
+            else:  # an <unk>: no token spells what comes next
+                break
         return ids
