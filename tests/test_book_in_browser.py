@@ -147,7 +147,7 @@ ANSWERS = {
     "min new tokens": ["docs/api#the-arguments-of-generate"],
     "max_new": ["docs/api#the-arguments-of-generate"],
     "output cut off": ["05_stopping_and_streaming#the-whole-stream"],
-    "beam search": ["06_inside_hf_generate#the-librarys-hook", "docs/models#limits"],
+    "beam search": ["11_beam_search#keep-a-few"],
     "how to install on GPU": ["docs/install#a-gpu-build"],
     "download": ["introduction#download-the-project"],
     "DenseSlots": ["tutorial_code/cache.py#tutorial_codecachepy"],
