@@ -24,6 +24,8 @@ from tutorial_code.teaching.execute import METADATA
 from tutorial_code.teaching.labels import cjk_fonts
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
+# Just after a page has loaded, there is no app yet.
+IS_IDLE = f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status == 'idle'"
 
 
 class Lab:
@@ -103,7 +105,7 @@ def lab(browser, server):
     page.goto(f"{url}?token={token}")
     # No notebook was asked for: it is run.py that opens chapter 0.
     page.locator(".jp-Notebook h1", has_text="0. The loop").wait_for()
-    page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.status == 'idle'")
+    page.wait_for_function(IS_IDLE)
     yield Lab(page, root)
     page.close()
 
@@ -284,7 +286,7 @@ def test_coming_back_keeps_the_picture_and_says_what_to_run(lab):
 
     page.evaluate(f"{NOTEBOOK}.context.save()")
     page.reload()
-    page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.status == 'idle'")
+    page.wait_for_function(IS_IDLE)
     expect(figure.get_by_text("This is a saved picture")).to_be_visible()
     expect(figure.locator("img")).to_be_visible()
     expect(page.get_by_text("model not found")).to_have_count(0)
