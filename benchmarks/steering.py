@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import psutil
-import torch
 
 from tutorial_code import (
     Constraint,
@@ -21,7 +20,7 @@ from tutorial_code import (
 )
 
 from .harness import Timed, print_race, print_table, race
-from .workloads import Tokens, Work, ours, text_ids, theirs, tokenizer
+from .workloads import Tokens, Work, ours, run_theirs, text_ids, theirs, tokenizer
 
 BEAMS, WINDOW, SINKS, FAR, STEPS = 4, 512, 4, 20_000, 32
 TEXT = {"type": "string", "maxLength": 60}
@@ -44,27 +43,13 @@ def our_beams(model: Any) -> Callable[[Work], Tokens]:
     return run
 
 
-def their_beams(model: Any, **options: Any) -> Callable[[Work], Tokens]:
-    def run(work: Work) -> Tokens:
-        ids = torch.tensor(work.prompts)
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=work.lengths[0],
-            num_beams=BEAMS,
-            do_sample=False,
-            **options,
-        )
-        return output[:, ids.shape[1] :].tolist()
-
-    return run
-
-
 def beams(repeats: int) -> None:
     contenders = {
         "ours": our_beams(ours()),
-        "transformers": their_beams(theirs()),
-        "transformers, static cache": their_beams(theirs(), cache_implementation="static"),
+        "transformers": run_theirs(theirs(), num_beams=BEAMS),
+        "transformers, static cache": run_theirs(
+            theirs(), num_beams=BEAMS, cache_implementation="static"
+        ),
     }
     for prompt_tokens in (32, 512):
         work = Work.of(prompt_tokens, [64])

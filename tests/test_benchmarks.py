@@ -49,7 +49,7 @@ def test_both_libraries_are_given_the_same_work():
 
 def test_both_libraries_search_with_the_same_beams():
     model, work = tiny.hf_model(eos_token_id=None), Work([tiny.random_ids(4)], [9])
-    best = steering.their_beams(model)(work)
+    best = run_theirs(model, num_beams=steering.BEAMS)(work)
     assert steering.our_beams(model)(work) == best != run_theirs(model)(work)
 
 
