@@ -24,7 +24,7 @@ def describe(name: str, value: Any) -> str:
 
 def call(attempt: Attempt, **arguments: Any) -> Any:
     """The attempt's result for these arguments, passed in order. It must not change their data."""
-    data = {k: v for k, v in arguments.items() if isinstance(v, Tensor | list | dict)}
+    data = {k: v for k, v in arguments.items() if isinstance(v, Tensor | list | dict | set)}
     copies = copy.deepcopy(data)
     try:
         result = attempt(*(arguments | copies).values())

@@ -70,9 +70,7 @@ def token_mask(attempt: Attempt) -> None:
         (PAIRS, {0, 2}, ["", "a", "aB", "B", "Ba", "aa", "B ", " a", " ", "aBaBB", ""], 0),
     ):
         for state in range(len(moves)):
-            ends = set(finals)
-            got = call(attempt, moves=moves, finals=ends, state=state, texts=texts, eos=eos)
-            attempt.require(ends == finals, "it changes `finals`, which the caller still needs.")
+            got = call(attempt, moves=moves, finals=finals, state=state, texts=texts, eos=eos)
             attempt.require(
                 torch.is_tensor(got) and got.dtype == torch.bool and got.shape == (len(texts),),
                 f"it should return a tensor of {len(texts)} booleans, not {got!r}.",
