@@ -84,7 +84,7 @@ def test_a_run_of_an_older_version_resumes(job):
     job(after=4)
     saved = json.loads(Path("out.resume").read_text())
     for flag in ("--n", "--top-logprobs", "--logit-bias", "--revision", "--adapter"):
-        saved["flags"].pop(flag, None)
+        assert flag not in saved["flags"]  # as in a version that did not have it
     saved["flags"]["--quantize"] = None  # which older versions wrote for a flag that was not given
     Path("out.resume").write_text(json.dumps(saved))
     assert job("--resume").code == 0 and OUT.read_bytes() == job.unbroken
