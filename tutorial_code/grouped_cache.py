@@ -61,12 +61,19 @@ class GroupedCache(BaseCache):
         groups, indices = zip(*(self._homes[row] for row in rows), strict=True)
         if len(set(groups)) > 1:
             raise ValueError(f"rows {list(rows)} are not all in one of the groups {self.groups()}")
-        group, needed = groups[0], int(positions.max()) + 1
-        if needed > group.capacity:
-            capacity = self._with_spare(needed)
+        group, _ = self.make_room(rows[0], int(positions.max()) + 1)
+        return group.slots_for(indices, positions)
+
+    def make_room(self, row: int, tokens: int) -> Home:
+        """Grow a row's group, if it has too few slots for so many tokens."""
+        group, index = self._homes[row]
+        if tokens > group.capacity:
+            if tokens > self._limit:
+                raise ValueError(f"the cache is full: {tokens} slots needed, capacity={self._limit}")
+            capacity = self._with_spare(tokens)
             self._check_memory(len(group.lengths) * (capacity - group.capacity))
             group.grow(capacity)
-        return group.slots_for(indices, positions)
+        return group, index
 
     def select(self, rows: Iterable[int]) -> "GroupedCache":
         homes, taken = self._rehouse(self.check_rows(rows))

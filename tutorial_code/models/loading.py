@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +37,8 @@ _OURS: dict[str, type[Llama] | type[GPT2]] = {
     "qwen3": Llama,
     "gpt2": GPT2,
 }
+BACKENDS = ["auto", "scratch", "transformers", "numba"]
+QUANTIZED = [*FORMATS, "int4"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # If transformers finds no tokenizer, one of these shows that there was meant to be one.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
@@ -65,26 +68,33 @@ def load(
         dtype: "float32", "bfloat16" or "float16", or that `torch.dtype`.
         device: "auto" takes a GPU if there is one.
         backend: "scratch" for our models, "transformers" for its model in our adapter, or "auto"
-            for ours where they support the whole config.
+            for ours where they support the whole config. "numba" runs the Llama family on our own
+            CPU kernels, where a row gets the same bits in any batch.
         pack: lay the weights out for a faster CPU kernel. False gives ordinary parameters, which
             can be trained, copied and saved.
-        quantize: "int8" stores the linear layers' weights in 8 bits.
+        quantize: "int8" stores the linear layers' weights in 8 bits. "int4" stores them in 4, and
+            needs backend="numba".
         attention: your own `(q, k, v, mask, scale) -> output`.
         trust_remote_code: allow Python code that comes with the checkpoint to run.
         revision: a branch, tag or commit of the Hub's repository `name_or_folder`.
         adapter: the name or folder of a LoRA adapter, which is merged into the weights.
     """
     for name, value, allowed in (
-        ("dtype", dtype, [*_DTYPES, *_DTYPES.values()]),
-        ("backend", backend, ["auto", "scratch", "transformers"]),
-        ("quantize", quantize, [None, *FORMATS]),
+        ("dtype", next((name for name in _DTYPES if _DTYPES[name] == dtype), dtype), [*_DTYPES]),
+        ("backend", backend, BACKENDS),
+        ("quantize", quantize, [None, *QUANTIZED]),
     ):
         if value not in allowed:
-            raise ValueError(f"{name} must be one of {allowed[:3]}, got {value!r}")
+            raise ValueError(f"{name} must be one of {allowed}, got {value!r}")
     check_attention(attention)
     if revision is not None and not (isinstance(revision, str) and revision):
         raise ValueError(f"revision must name a branch, tag or commit, got {revision!r}")
     dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype
+    if backend == "numba":
+        _check_for_kernels(dtype, device, pack, attention)
+        device = "cpu"
+    elif quantize not in (None, *FORMATS):
+        raise ValueError(f"quantize={quantize!r} needs backend='numba'")
     device = _usable_device(device)
     require_transformers("load")
 
@@ -115,12 +125,15 @@ def load(
             if has_adapter:
                 raise UnsupportedError("an adapter beside the weights (adapter_config.json)")
             source = weights if hf_model is None else HeldWeights(hf_model.state_dict())
-            model = _load_ours(config, source, dtype, device, make_linear)
+            if backend == "numba":
+                model = _load_on_kernels(config, source, quantize)
+            else:
+                model = _load_ours(config, source, dtype, device, make_linear)
+                model.attention = attention or fused_attention
         except UnsupportedError as error:
-            if backend == "scratch":
-                raise ValueError(f"backend='scratch' does not support {error}") from None
+            if backend != "auto":
+                raise ValueError(f"backend={backend!r} does not support {error}") from None
         else:
-            model.attention = attention or fused_attention
             model.bos_id, model.eos_ids = special_ids(SimpleNamespace(**generation or {}), config)
     if model is None:
         if has_adapter and not find_spec("peft"):  # transformers would leave the adapter out
@@ -160,6 +173,31 @@ def _base_and_adapter(
     return named, to_merge
 
 
+def _check_for_kernels(
+    dtype: torch.dtype, device: str | torch.device, pack: bool, attention: Attention | None
+) -> None:
+    for refused, what in (
+        (dtype != torch.float32, f"dtype={dtype}: it computes in float32"),
+        (str(device).partition(":")[0] not in ("auto", "cpu"), f"device={device}: it is for CPUs"),
+        (not pack, "pack=False: its weights are always laid out for its kernels"),
+        (attention is not None, "attention=: it has a kernel of its own for that"),
+    ):
+        if refused:
+            raise ValueError(f"backend='numba' does not support {what}")
+    import_module("..kernels", __package__)  # without Numba, say so before any download
+
+
+def _load_on_kernels(config: Any, weights: Weights | HeldWeights, quantize: str | None) -> Any:
+    from ..kernels.model import KernelLlama
+
+    require_fields(config, model_type=tuple(name for name in _OURS if _OURS[name] is Llama))
+    empty, fetch = _empty_model(config, weights, torch.float32, torch.device("cpu"))
+    assert isinstance(empty, Llama)
+    model = KernelLlama(empty, fetch, quantize)
+    _require_all_read(weights)
+    return model
+
+
 def _load_ours(
     config: Any,
     weights: Weights | HeldWeights,
@@ -168,13 +206,36 @@ def _load_ours(
     make_linear: MakeLinear,
 ) -> Llama | GPT2:
     """Builds the model empty and fills it layer by layer, so it is never held twice."""
+    model, fetch = _empty_model(config, weights, dtype, device)
+    for path, module in model.named_modules():
+        if not isinstance(module, nn.Linear):
+            for name, _ in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(fetch(f"{path}.{name}")))
+
+    def filled(path: str, layer: nn.Module) -> nn.Module:
+        found = {name: fetch(f"{path}.{name}") for name, _ in layer.named_parameters()}
+        embed = model.embed.weight
+        if path == "head" and config.tie_word_embeddings and torch.equal(found["weight"], embed):
+            found["weight"] = embed
+        return make_linear(found["weight"], found.get("bias"))
+
+    replace_layers(model, (nn.Linear,), filled)
+    _require_all_read(weights)
+    return model
+
+
+def _empty_model(
+    config: Any, weights: Weights | HeldWeights, dtype: torch.dtype, device: torch.device
+) -> tuple[Llama | GPT2, Callable[[str], Tensor]]:
+    """Our model with no weights, and a function that reads one of its parameters by name."""
     require_fields(config, model_type=tuple(_OURS), quantization_config=(), is_causal=(True,))
     if not weights:
         raise UnsupportedError("a checkpoint without safetensors files")
     with torch.device("meta"):
         model = _OURS[config.model_type](config)
+    shapes = {name: empty.shape for name, empty in model.named_parameters(remove_duplicate=False)}
 
-    def fetch(name: str, empty: Tensor) -> Tensor:
+    def fetch(name: str) -> Tensor:
         tied = {"head.weight": "embed.weight", "embed.weight": "head.weight"}
         try:
             tensor = model.from_checkpoint(name, weights.read)
@@ -185,29 +246,19 @@ def _load_ours(
                 tensor = model.from_checkpoint(tied[name], weights.read)
             except KeyError:
                 raise ValueError(f"the checkpoint has no tensor {error}") from None
-        if tensor.shape != empty.shape:
+        if tensor.shape != shapes[name]:
             raise ValueError(
                 f"the checkpoint's {name} has shape {list(tensor.shape)}, "
-                f"but its config asks for {list(empty.shape)}"
+                f"but its config asks for {list(shapes[name])}"
             )
-        return torch.empty_like(empty, dtype=dtype, device=device).copy_(tensor)
+        return torch.empty(shapes[name], dtype=dtype, device=device).copy_(tensor)
 
-    for path, module in model.named_modules():
-        if not isinstance(module, nn.Linear):
-            for name, empty in list(module.named_parameters(recurse=False)):
-                setattr(module, name, nn.Parameter(fetch(f"{path}.{name}", empty)))
+    return model, fetch
 
-    def filled(path: str, layer: nn.Module) -> nn.Module:
-        found = {name: fetch(f"{path}.{name}", empty) for name, empty in layer.named_parameters()}
-        embed = model.embed.weight
-        if path == "head" and config.tie_word_embeddings and torch.equal(found["weight"], embed):
-            found["weight"] = embed
-        return make_linear(found["weight"], found.get("bias"))
 
-    replace_layers(model, (nn.Linear,), filled)
+def _require_all_read(weights: Weights | HeldWeights) -> None:
     if weights.unread:
         raise UnsupportedError(f"the checkpoint's tensor {min(weights.unread)!r}")
-    return model
 
 
 def _load_theirs(

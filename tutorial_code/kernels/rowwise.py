@@ -1,0 +1,76 @@
+"""The small jobs on one token's numbers. Each array here is one row, or one head of a row."""
+
+import math
+
+import numpy as np
+
+from .compiling import kernel
+from .lanes import LANES, exp, fma, load, splat, store, total
+from .weights import Array
+
+
+@kernel
+def copy(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@kernel
+def widen(source: Array, target: Array) -> None:
+    """From float32 or bfloat16 to float32."""
+    for i in range(0, len(source), LANES):
+        store(target, i, load(source, i))
+
+
+@kernel
+def add(source: Array, target: Array) -> None:
+    for i in range(0, len(source), LANES):
+        store(target, i, load(target, i) + load(source, i))
+
+
+@kernel
+def rms_norm(x: Array, gain: Array, width: int, eps: float, y: Array) -> None:
+    """RMSNorm of the first `width` numbers of x. The result may take the place of x."""
+    whole = width - width % LANES
+    squares = splat(0)
+    for i in range(0, whole, LANES):
+        squares = fma(load(x, i), load(x, i), squares)
+    mean = np.float64(total(squares))
+    for i in range(whole, width):
+        mean += x[i] * x[i]
+    scale = np.float32(1 / math.sqrt(mean / width + eps))
+    for i in range(0, whole, LANES):
+        store(y, i, load(x, i) * splat(scale) * load(gain, i))
+    for i in range(whole, width):
+        y[i] = x[i] * scale * gain[i]
+
+
+@kernel
+def find_turns(position: int, frequency: Array, gain: float, cos: Array, sin: Array) -> None:
+    """RoPE's cosines and sines. torch's may differ in the last bit with a number's place in a
+    tensor, so they are worked out here. The angle is rounded to float32, as transformers does."""
+    for i in range(len(frequency)):
+        angle = np.float64(np.float32(position) * frequency[i])
+        cos[i], sin[i] = math.cos(angle) * gain, math.sin(angle) * gain
+
+
+@kernel
+def rotate(head: Array, cos: Array, sin: Array) -> None:
+    """RoPE, in place. Feature i pairs with feature i + D / 2."""
+    half = len(cos)
+    whole = half - half % LANES
+    for i in range(0, whole, LANES):
+        a, b = load(head, i), load(head, half + i)
+        store(head, i, a * load(cos, i) - b * load(sin, i))
+        store(head, half + i, b * load(cos, i) + a * load(sin, i))
+    for i in range(whole, half):
+        c, d = head[i], head[half + i]
+        head[i], head[half + i] = c * cos[i] - d * sin[i], d * cos[i] + c * sin[i]
+
+
+@kernel
+def gate(gate_up: Array, y: Array) -> None:
+    """silu(gate) * up, where `gate_up` holds one after the other."""
+    for i in range(0, len(y), LANES):
+        g = load(gate_up, i)
+        store(y, i, g / (splat(1) + exp(splat(0) - g)) * load(gate_up, len(y) + i))
