@@ -10,7 +10,7 @@ from . import (
     generation,
     growth,
     jobs,
-    llama_cpp,
+    kernels,
     memory,
     padding,
     quality,
@@ -23,7 +23,6 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         generation.one_row,
-        llama_cpp.llama_cpp,
         generation.eight_rows,
         generation.ragged_rows,
         padding.long_and_short,
@@ -31,6 +30,8 @@ BENCHMARKS = {
         generation.top_p,
         generation.bfloat16,
         generation.larger_model,
+        kernels.llama_cpp,
+        kernels.llama_cpp_larger,
         quality.quality,
         memory.peak_memory,
         growth.growth,

@@ -1,28 +1,23 @@
-"""Decoding against llama.cpp on the same weights, if its programs are on the PATH."""
+"""llama.cpp as a contender, on the same weights, if its programs are on the PATH."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
 
-from tutorial_code import Trace
+from .harness import Timed
+from .workloads import Work, theirs
 
-from .harness import Result, Timed, print_race, print_table, race
-from .workloads import Work, ours, run_ours, theirs
-
-# Each of our ways to store a weight, and llama.cpp's formats of the same size.
-SIZES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
-    "2 bytes": ({}, ("F16", "BF16")),
-    "4 bytes": ({"half": False}, ("F32",)),
-    "about 1 byte": ({"quantize": "int8"}, ("Q8_0",)),
-}
+PROGRAM = "llama-batched-bench"
+# Each value of our `quantize`, and the formats of llama.cpp that it is compared with.
+FORMATS = {None: ("F32", "F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 # None of llama.cpp's benchmark programs prints this, so we ask the library that they share.
 ASK_FOR_INSTRUCTIONS = """
 import ctypes, sys
@@ -64,54 +59,48 @@ def write_gguf(hf_model: Any, path: Path) -> None:
     writer.close()
 
 
-def our_step(model: Any) -> Callable[[Work], Timed]:
-    def run(work: Work) -> Timed:
-        trace = Trace()
-        run_ours(model, trace=trace)(work)
-        return Timed(trace.decode_seconds / (trace.steps - 1))  # prefill makes the first token
-
-    return run
-
-
-def their_step(path: Path, flash_attention: str) -> Callable[[Work], Timed]:
-    def run(work: Work) -> Timed:
-        steps, depth, threads = work.lengths[0] - 1, len(work.prompts[0]), torch.get_num_threads()
-        options = f"-p 0 -n {steps} -d {depth} -t {threads} -ngl 0 -r 1 -o json".split()
-        command = ["llama-bench", "-m", str(path), "-fa", flash_attention, *options]
-        done = subprocess.run(command, capture_output=True, check=True)
-        return Timed(json.loads(done.stdout)[0]["avg_ns"] / 1e9 / steps)
-
-    return run
-
-
-def like_for_like(results: Mapping[str, Result]) -> list[list[object]]:
-    """For each size of weight, our time beside that of llama.cpp's fastest setting."""
-    rows: list[list[object]] = []
-    for size, (_, kinds) in SIZES.items():
-        settings = [name for name in results if name.partition(",")[0] in kinds]
-        best, mine = min(settings, key=lambda name: results[name].median), results[f"ours, {size}"]
-        rows.append([size, mine, results[best], best, f"{results[best].median / mine.median:.2f}"])
-    return rows
-
-
-def llama_cpp(repeats: int) -> None:
-    if not ((program := shutil.which("llama-bench")) and shutil.which("llama-quantize")):
+def is_installed() -> bool:
+    """Also prints what it was built with."""
+    if not ((program := shutil.which(PROGRAM)) and shutil.which("llama-quantize")):
         print("\nllama.cpp is not on the PATH. docs/performance.md says how to build it.")
-        return
+        return False
     built_with = instructions(Path(program))
     print(f"\nllama.cpp was built with: {built_with}")
     if "AVX" not in built_with and "NEON" not in built_with:
         print("That names no AVX or NEON, so this build may be far slower than a native one.")
-    contenders = {f"ours, {size}": our_step(ours(**how)) for size, (how, _) in SIZES.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(theirs(), source := Path(folder, "source.gguf"))
-        for kind in (kind for _, kinds in SIZES.values() for kind in kinds):
-            path = Path(folder, f"{kind}.gguf")
-            subprocess.run(["llama-quantize", source, path, kind], capture_output=True, check=True)
-            for flash in ("on", "off"):
-                contenders[f"{kind}, flash attention {flash}"] = their_step(path, flash)
-        work = Work.of(32, [64])
-        results = race(contenders, work, work.shortened(), repeats)
-    print_race("One decode step of 1 row: ours, and each setting of llama.cpp", results)
-    header = ["A weight takes", "Ours", "llama.cpp", "Its best setting", "Our speed over its"]
-    print_table("The same bytes a weight", header, like_for_like(results))
+    return True
+
+
+def settings(name: str, folder: Path) -> dict[str, Callable[[Work], Timed]]:
+    """A contender for each format, with flash attention on and off. Its files go in `folder`."""
+    write_gguf(theirs(name), source := folder / "source.gguf")
+    contenders = {}
+    for kind in (kind for kinds in FORMATS.values() for kind in kinds):
+        path = folder / f"{kind}.gguf"
+        subprocess.run(["llama-quantize", source, path, kind], capture_output=True, check=True)
+        for flash in ("on", "off"):
+            contenders[f"{kind}, flash attention {flash}"] = whole_call(path, flash)
+    return contenders
+
+
+def whole_call(path: Path, flash_attention: str) -> Callable[[Work], Timed]:
+    """Its own clock, which leaves out the loading. It chooses no tokens and makes no text."""
+
+    def run(work: Work) -> Timed:
+        rows, prompt, threads = len(work.prompts), len(work.prompts[0]), torch.get_num_threads()
+        steps = work.lengths[0] - 1  # the prefill makes the first token
+        options = f"-npp {prompt} -ntg {steps} -npl {rows} -c {rows * (prompt + steps + 256)}"
+        options += f" -t {threads} -tb {threads} -ngl 0 --output-format jsonl"
+        command = [PROGRAM, "-m", str(path), "-fa", flash_attention, *options.split()]
+        lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
+        # It prints a speed of nan, which JSON lacks, for a run with no steps.
+        line = next(line for line in lines if line.startswith(b"{"))
+        return Timed(json.loads(re.sub(rb"-?nan", b"null", line))["t"])
+
+    return run
+
+
+def fastest(seconds: dict[str, float], quantize: str | None, count: int = 1) -> list[str]:
+    """Of the settings that have a time, the best for weights of this size."""
+    names = [name for name in seconds if name.partition(",")[0] in FORMATS[quantize]]
+    return sorted(names, key=seconds.__getitem__)[:count]

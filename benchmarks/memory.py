@@ -15,6 +15,9 @@ CONTENDERS = {
     "ours": lambda: run_ours(ours()),
     "ours, 4 bytes a weight": lambda: run_ours(ours(half=False)),
     "ours, int8": lambda: run_ours(ours(quantize="int8")),
+    "our kernels": lambda: run_ours(ours(backend="numba")),
+    "our kernels, int8": lambda: run_ours(ours(backend="numba", quantize="int8")),
+    "our kernels, int4": lambda: run_ours(ours(backend="numba", quantize="int4")),
     "transformers": lambda: run_theirs(theirs()),
 }
 

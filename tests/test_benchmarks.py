@@ -5,7 +5,7 @@ from transformers import DynamicCache
 
 from benchmarks import jobs, steering
 from benchmarks.harness import Result, Timed, print_race, race
-from benchmarks.llama_cpp import like_for_like
+from benchmarks.kernels import like_for_like
 from benchmarks.workloads import RAGGED, Work, run_ours, run_theirs
 from tutorial_code import PromptCache
 
@@ -28,13 +28,14 @@ def test_ratios_are_of_medians(capsys):
 
 
 def test_llama_cpp_is_taken_at_its_best_for_each_size_of_weight():
-    times = {"ours, 2 bytes": 10, "ours, 4 bytes": 20, "ours, about 1 byte": 8}
+    times = {"our kernels": 10, "our kernels, int8": 8, "our kernels, int4": 2, "our default": 1}
     times |= {"F16, on": 9, "F16, off": 7, "BF16, on": 6, "F32, on": 30, "Q8_0, on": 2}
+    times |= {"Q4_0, on": 4, "Q4_0, off": 3}
     rows = like_for_like({name: Result([seconds], None) for name, seconds in times.items()})
     assert [row[3:] for row in rows] == [
         ["BF16, on", "0.60"],
-        ["F32, on", "1.50"],
         ["Q8_0, on", "0.25"],
+        ["Q4_0, off", "1.50"],
     ]
 
 

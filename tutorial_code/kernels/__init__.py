@@ -11,6 +11,7 @@ Read them in this order. Chapter 14 builds the first two, and chapter 15 the thi
     plan.py       how a pass is cut into jobs
     team.py       how threads share the jobs, by way of atomics.py
     places.py     where a pass's keys lie in a cache, and the checks that keep it in bounds
+    reading.py    from a checkpoint's tensors to laid-out weights
     model.py      the model that the loops see
     compiling.py  Numba's settings, and the cache on disk
 

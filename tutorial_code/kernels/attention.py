@@ -8,13 +8,10 @@ cache is read where it lies, in one piece or in pages.
 import numpy as np
 
 from .compiling import kernel
-from .lanes import LANES, exp, fma, largest, load, maximum, prefetch, registers, splat, store, total
+from .lanes import LANES, exp, fma, largest, load, maximum, registers, splat, store, total
 from .weights import Array
-import os
 
-SPAN = int(os.environ.get("SPAN", 32))  # so many keys stay in the CPU's nearest cache while each head in turn reads them
-TOGETHER = 4  # the keys whose dot products advance side by side
-PF = int(os.environ.get("PF", 1))
+SPAN = 64  # so many keys stay in the CPU's nearest cache while each head in turn reads them
 
 
 @kernel
@@ -26,34 +23,44 @@ def attend(
     for first in range(0, S, SPAN):
         span = places[first : first + SPAN]
         for g in range(G):
-            dot_products(q[g * D : (g + 1) * D], keys, span, scores[g, first:])
+            dot_products(q[g * D : (g + 1) * D], keys, span, scores[g][first:])
     for g in range(G):
-        softmax(scores[g], S, np.float32(D**-0.5))
+        softmax(scores[g], S, np.float32(1 / np.sqrt(D)))
     for i in range(len(y)):
         y[i] = 0
     for first in range(0, S, SPAN):
         span = places[first : first + SPAN]
         for g in range(G):
-            add_values(scores[g, first:], values, span, y[g * D : (g + 1) * D])
+            add_values(scores[g][first:], values, span, y[g * D : (g + 1) * D])
 
 
 @kernel
 def dot_products(q: Array, keys: Array, places: Array, scores: Array) -> None:
-    D, last = len(q), len(places) - 1
-    whole = D - D % LANES
-    for first in range(0, len(places), TOGETHER):
-        sums = registers(TOGETHER, 1)
-        for d in range(0, whole, LANES):
-            for s in range(TOGETHER):  # past the end, the last key stands in
-                place = places[np.uint64(min(first + s, last))] + d
-                if PF:
-                    prefetch(keys, place, 16 * 4 * D)
-                sums[s, 0] = fma(load(q, d), load(keys, place), sums[s, 0])
-        for s in range(TOGETHER):
-            scores[np.uint64(first + s)] = total(sums[s, 0])
-    for d in range(whole, D):
+    """Of q [D] with each key: 64 features at a time, then 16, then one."""
+    for s in range(len(places)):
+        scores[s] = 0
+    D = len(q)
+    for first in range(0, D - D % 64, 64):
+        dot_features(q, keys, places, scores, first, 4)
+    for first in range(D - D % 64, D - D % LANES, LANES):
+        dot_features(q, keys, places, scores, first, 1)
+    for d in range(D - D % LANES, D):
         for s in range(len(places)):
             scores[s] += q[d] * keys[places[s] + d]
+
+
+@kernel
+def dot_features(
+    q: Array, keys: Array, places: Array, scores: Array, first: int, vectors: int
+) -> None:
+    query = registers(1, vectors)
+    for v in range(vectors):
+        query[0, v] = load(q, first + v * LANES)
+    for s in range(len(places)):
+        products = query[0, 0] * load(keys, places[s] + first)
+        for v in range(1, vectors):
+            products = fma(query[0, v], load(keys, places[s] + first + v * LANES), products)
+        scores[s] += total(products)
 
 
 @kernel
@@ -78,12 +85,12 @@ def softmax(scores: Array, S: int, scale: float) -> None:
 @kernel
 def add_values(weights: Array, values: Array, places: Array, y: Array) -> None:
     """Add each value, times its weight, to y [D]: 64 features at a time, then 16, then one."""
-    D, done = len(y), 0
-    while D - done >= 4 * LANES:
-        done = add_features(weights, values, places, y, done, 4)
-    while D - done >= LANES:
-        done = add_features(weights, values, places, y, done, 1)
-    for d in range(done, D):
+    D = len(y)
+    for first in range(0, D - D % 64, 64):
+        add_features(weights, values, places, y, first, 4)
+    for first in range(D - D % 64, D - D % LANES, LANES):
+        add_features(weights, values, places, y, first, 1)
+    for d in range(D - D % LANES, D):
         for s in range(len(places)):
             y[d] += weights[s] * values[places[s] + d]
 
@@ -91,16 +98,13 @@ def add_values(weights: Array, values: Array, places: Array, y: Array) -> None:
 @kernel
 def add_features(
     weights: Array, values: Array, places: Array, y: Array, first: int, vectors: int
-) -> int:
+) -> None:
     sums = registers(1, vectors)
     for v in range(vectors):
         sums[0, v] = load(y, first + v * LANES)
     for s in range(len(places)):
         for v in range(vectors):
-            if PF:
-                prefetch(values, places[s] + first + v * LANES, 16 * 4 * len(y))
             value = load(values, places[s] + first + v * LANES)
             sums[0, v] = fma(splat(weights[s]), value, sums[0, v])
     for v in range(vectors):
         store(y, first + v * LANES, sums[0, v])
-    return first + vectors * LANES

@@ -58,15 +58,15 @@ class Work(NamedTuple):
 def run_job(job: Array, thread: int, s: Sizes, w: Weights, work: Work, places: Places) -> None:
     stage, layer = job[plan.STAGE], job[plan.LAYER]
     if stage == plan.QKV:
-        linear(work.normed, w.qkv, work.qkv, job, False)
+        linear(work.normed, w.qkv, work.qkv, job)
     elif stage == plan.OUT:
-        linear(work.attended, w.out, work.x, job, True)
+        linear(work.attended, w.out, work.x, job)
     elif stage == plan.GATE_UP:
-        linear(work.normed, w.gate_up, work.gate_up, job, False)
+        linear(work.normed, w.gate_up, work.gate_up, job)
     elif stage == plan.DOWN:
-        linear(work.gated, w.down, work.x, job, True)
+        linear(work.gated, w.down, work.x, job)
     elif stage == plan.HEAD:
-        linear(work.normed, w.head, work.logits, job, False)
+        linear(work.normed, w.head, work.logits, job)
     else:
         for n in range(job[plan.FIRST_TOKEN], job[plan.END_TOKEN]):
             if stage == plan.EMBED:
@@ -96,13 +96,13 @@ def run_job(job: Array, thread: int, s: Sizes, w: Weights, work: Work, places: P
 
 
 @kernel
-def linear(x: Array, matrices: Matrices, y: Array, job: Array, adds_to_y: bool) -> None:
+def linear(x: Array, matrices: Matrices, y: Array, job: Array) -> None:
     """One job's share of a linear layer."""
     layer, first, end = job[plan.LAYER], job[plan.FIRST_PART], job[plan.END_PART]
     rows = slice(job[plan.FIRST_TOKEN], job[plan.END_TOKEN])
     bias = matrices.bias[layer][first * LANES : end * LANES]
     for n in range(rows.start, rows.stop):
-        if adds_to_y:
+        if job[plan.STAGE] in (plan.OUT, plan.DOWN):  # these add to the residual stream
             add(bias, y[n][first * LANES :])
         else:
             copy(bias, y[n][first * LANES :])

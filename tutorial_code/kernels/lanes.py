@@ -112,7 +112,8 @@ def exp(_: Any, x: Any) -> Any:
     """e to the power x, to about 7 digits. Below -87 it is 0, and above 87 it stops growing."""
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        x = builder.select(builder.fcmp_ordered(">", values[0], _FLOATS(87.0)), _FLOATS(87.0), values[0])
+        is_large = builder.fcmp_ordered(">", values[0], _FLOATS(87.0))
+        x = builder.select(is_large, _FLOATS(87.0), values[0])
         # e^x = 2^n * e^r, for a whole n and a small r. Adding 1.5 * 2^23 rounds to a whole number.
         rounded = _call(builder, "fma", x, _FLOATS(1 / math.log(2)), _FLOATS(1.5 * 2**23))
         n = builder.fsub(rounded, _FLOATS(1.5 * 2**23))
@@ -195,7 +196,7 @@ def _pointer(context: Any, builder: Any, signature: Any, values: Any, count: int
     parts = cgutils.unpack_tuple(builder, index) if is_tuple else [index]
     kinds = list(index_kind) if is_tuple else [index_kind]
     if kind.layout != "C" or len(parts) != kind.ndim:
-        raise TypeError(f"lanes need a contiguous array and an index for each dimension, got {kind}")
+        raise TypeError(f"lanes need a contiguous array and an index for each dimension: {kind}")
     first = [context.cast(builder, *pair, types.intp) for pair in zip(parts, kinds, strict=True)]
     last = [*first[:-1], builder.add(first[-1], cgutils.intp_t(count - 1))]
     array, check = context.make_array(kind)(context, builder, array), context.enable_boundscheck

@@ -5,13 +5,12 @@ not need each other. A job is a range of tokens by a range of parts, where a par
 product, or a key/value head in attention. No sum is ever shared between two jobs.
 """
 
-import os
 from functools import lru_cache
 from itertools import pairwise, product
 
 import numpy as np
 
-from .product import BLOCK
+from .product import MOST_PANELS
 from .weights import Array
 
 EMBED, ATTENTION_NORM, QKV, STORE, ATTEND, OUT, MLP_NORM, GATE_UP, GATE, DOWN, LAST_NORM, HEAD = (
@@ -20,8 +19,8 @@ EMBED, ATTENTION_NORM, QKV, STORE, ATTEND, OUT, MLP_NORM, GATE_UP, GATE, DOWN, L
 # A job's columns. WAITS_FOR is how many jobs must be done before it starts.
 STAGE, LAYER, FIRST_TOKEN, END_TOKEN, FIRST_PART, END_PART, WAITS_FOR = range(7)
 
-MOST_TOKENS = int(os.environ.get("MT", 96))  # in a product's job, so that its inputs stay in the CPU's cache
-JOBS_PER_THREAD = int(os.environ.get("JPT", 1))
+MOST_TOKENS = 96  # in a product's job, so that its inputs stay in the CPU's cache
+JOBS_PER_THREAD = 2
 
 
 @lru_cache(maxsize=32)
@@ -37,7 +36,7 @@ def plan(
 
     def by_panel(count: int, panels: int) -> list[tuple[int, ...]]:
         rows = cut(count, -(-count // MOST_TOKENS), multiple=6)
-        columns = cut(panels, -(-jobs // max(len(rows), 1)), multiple=BLOCK)
+        columns = cut(panels, -(-jobs // max(len(rows), 1)), multiple=MOST_PANELS)
         return [(*a, *b) for a, b in product(rows, columns)]
 
     qkv, out, gate_up, down, head = panels

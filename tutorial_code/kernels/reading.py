@@ -1,7 +1,6 @@
 """From a checkpoint's tensors to the kernels' `Weights`, one matrix at a time."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -9,68 +8,67 @@ from torch import Tensor
 
 from ..models.llama import Llama
 from .forward import Weights
-from .weights import Array, Matrices, as_array, empty_matrices, fill_up, filled_up, fits_in_16_bits, put
+from .weights import Matrices, as_array, empty_matrices, fill_up, filled_up, fits_in_16_bits, put
 
 Fetch = Callable[[str], Tensor]  # a parameter of `Llama`, by its name, in float32
 BITS = {"int8": 8, "int4": 4}  # by the value of `load(quantize=)`
-# Each linear layer of a block, and the norm that comes just before it.
-_NORM_BEFORE = {"qkv": "attention_norm", "out": None, "gate_up": "mlp_norm", "down": None}
+_LINEARS = "qkv", "out", "gate_up", "down"
+_NORM_BEFORE = {"qkv": "attention_norm", "gate_up": "mlp_norm"}
 
 
 def read_weights(empty: Llama, fetch: Fetch, quantize: str | None) -> Weights:
     """`empty` gives the names and shapes. Unless it is quantised, no weight is rounded."""
-    blocks = [f"blocks.{layer}" for layer in range(len(empty.blocks))]
+    blocks, D = (
+        [f"blocks.{layer}." for layer in range(len(empty.blocks))],
+        len(empty.rope.frequency),
+    )
+
+    def in_each_block(*names: str) -> list[str]:
+        return [block + name for block in blocks for name in names]
+
+    def weights(names: list[str]) -> Iterable[Tensor]:
+        return (fetch(f"{name}.weight") for name in names)
+
     embed = fill_up(fetch("embed.weight"))
     embed = embed.bfloat16() if fits_in_16_bits(embed) else embed
     if quantize:
         bits = BITS[quantize]
     else:
-        names = [f"{block}.{kind}" for block in blocks for kind in _NORM_BEFORE] + ["head"]
-        bits = 16 if all(fits_in_16_bits(fetch(f"{name}.weight")) for name in names) else 32
-    # In 4 bits, the head would do more harm than its share of the bytes is worth.
-    head = _matrices(empty, fetch, [("head", None)], max(bits, 8))
-    linears = {
-        kind: _matrices(empty, fetch, [(f"{b}.{kind}", norm and f"{b}.{norm}") for b in blocks], bits)
-        for kind, norm in _NORM_BEFORE.items()
-    }
-
-    def gains(names: list[str]) -> Tensor:
-        return torch.stack([fetch(f"{name}.weight") for name in names])
-
-    norms = gains([f"{b}.{norm}" for b in blocks for norm in ("attention_norm", "mlp_norm")] + ["norm"])
-    D = len(empty.rope.frequency)
-    head_norms: Array = np.zeros((0, 2, D), np.float32)
-    if empty.blocks[0].q_norm is not None:
-        head_norms = gains([f"{b}.{q_or_k}_norm" for b in blocks for q_or_k in "qk"]).view(-1, 2, D).numpy()
+        bits = 16 if all(map(fits_in_16_bits, weights([*in_each_block(*_LINEARS), "head"]))) else 32
+    head_norms = in_each_block("q_norm", "k_norm") if empty.blocks[0].q_norm else []
     return Weights(
         embed=as_array(embed),
-        head=head,
-        norms=norms.numpy(),
-        head_norms=head_norms,
-        frequency=empty.rope.frequency[D // 2 :].numpy(),
+        # In 4 bits, the head would do more harm than its share of the bytes is worth.
+        head=_matrices(empty, fetch, [""], "head", max(bits, 8)),
+        norms=_stacked(weights([*in_each_block(*_NORM_BEFORE.values()), "norm"])),
+        head_norms=_stacked(weights(head_norms)).reshape(-1, 2, D),
+        frequency=empty.rope.frequency[D // 2 :].float().numpy(),
         windows=np.array([window or 2**62 for window in empty.windows], np.int64),
-        **linears,
+        **{kind: _matrices(empty, fetch, blocks, kind, bits) for kind in _LINEARS},
     )
 
 
-def _matrices(empty: Llama, fetch: Fetch, layers: list[tuple[str, Any]], bits: int) -> Matrices:
-    """`layers` names one linear layer of each block, and the norm before it if there is one."""
-    like = empty.get_submodule(layers[0][0])
+def _stacked(gains: Iterable[Tensor]) -> np.ndarray:
+    return np.array([gain.numpy() for gain in gains], np.float32)
+
+
+def _matrices(empty: Llama, fetch: Fetch, blocks: list[str], kind: str, bits: int) -> Matrices:
+    """The linear layer of this kind from each of the blocks."""
+    like = empty.get_submodule(blocks[0] + kind)
     outputs, inputs = like.get_parameter("weight").shape
-    is_gate_up = layers[0][0].endswith("gate_up")
+    # The gate is filled up by itself, so that `up` too starts at a multiple.
+    half = outputs // 2
+    gap = filled_up(half) - half if kind == "gate_up" else 0
 
-    def arranged(rows: Tensor) -> Tensor:
-        """The gate is filled up by itself, so that `up` starts at a multiple of 16 too."""
-        if not is_gate_up:
-            return rows
-        gap = rows.new_zeros(filled_up(outputs // 2) - outputs // 2, *rows.shape[1:])
-        return torch.cat([rows[: outputs // 2], gap, rows[outputs // 2 :]])
+    def with_gap(rows: Tensor) -> Tensor:
+        zeros = rows.new_zeros(gap, *rows.shape[1:])
+        return torch.cat([rows[:half], zeros, rows[half:]]) if gap else rows
 
-    matrices = empty_matrices(len(layers), 2 * filled_up(outputs // 2) if is_gate_up else outputs, inputs, bits)
-    for layer, (name, norm) in enumerate(layers):
-        gain = fetch(f"{norm}.weight") if norm else torch.ones(inputs, dtype=torch.float32, device="cpu")
-        put(matrices, layer, arranged(fetch(f"{name}.weight")), bits, gain)
+    matrices = empty_matrices(len(blocks), outputs + gap, inputs, bits)
+    for layer, block in enumerate(blocks):
+        weight, norm = with_gap(fetch(f"{block}{kind}.weight")), _NORM_BEFORE.get(kind)
+        gain = fetch(f"{block}{norm}.weight") if norm else weight.new_ones(inputs)
+        put(matrices, layer, weight, bits, gain)
         if like.bias is not None:
-            bias = arranged(fetch(f"{name}.bias"))
-            matrices.bias[layer, : len(bias)] = bias.numpy()
+            matrices.bias[layer, : len(weight)] = with_gap(fetch(f"{block}{kind}.bias")).numpy()
     return matrices

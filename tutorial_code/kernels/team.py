@@ -30,7 +30,8 @@ from .weights import Array
 
 # Places on the board that a pass's threads share. They lie apart, each in its own cache line.
 NEXT, DONE, HAS_LEADER = 0, 16, 32
-PATIENCE = 2000  # how often a thread looks at the board in vain before it offers its core to others
+PATIENCE = 2000  # how often a thread looks for a job in vain before it offers its core to others
+NOTICE = "Compiling the kernels for this CPU. It takes some seconds, and the result is kept."
 
 
 def _take_jobs(edition: str) -> Any:
@@ -64,9 +65,10 @@ def run(jobs: Array, first: int, end: int, threads: int, *arguments: Any) -> Non
     """Do `jobs[first:end]`. Ctrl-C takes effect before the first of them, or after the last."""
     board = np.zeros(HAS_LEADER + 1, np.int64)
     board[NEXT] = board[DONE] = first
+    lead, *tasks = (partial(take_jobs, t, board, jobs[:end], *arguments) for t in range(threads))
     try:
-        _helpers.call([partial(take_jobs, t, board, jobs[:end], *arguments) for t in range(1, threads)])
-        take_jobs(0, board, jobs[:end], *arguments)
+        _helpers.call(tasks)
+        lead()
     finally:
         board[NEXT] = end  # if the leader never came, this sends the helpers home
 
@@ -106,7 +108,7 @@ class _Notice(event.Listener):
 
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"] is take_jobs:
-            print("Compiling the kernels, which takes some seconds, once.", file=sys.stderr, flush=True)
+            print(NOTICE, file=sys.stderr, flush=True)
 
     def on_end(self, ended: Any) -> None: ...
 
