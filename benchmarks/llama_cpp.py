@@ -1,6 +1,5 @@
 """llama.cpp as a contender, on the same weights, if its programs are on the PATH."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -92,10 +91,11 @@ def whole_call(path: Path, flash_attention: str) -> Callable[[Work], Timed]:
         options = f"-npp {prompt} -ntg {steps} -npl {rows} -c {rows * (prompt + steps + 256)}"
         options += f" -t {threads} -tb {threads} -ngl 0 --output-format jsonl"
         command = [PROGRAM, "-m", str(path), "-fa", flash_attention, *options.split()]
-        lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
-        # It prints a speed of nan, which JSON lacks, for a run with no steps.
-        line = next(line for line in lines if line.startswith(b"{"))
-        return Timed(json.loads(re.sub(rb"-?nan", b"null", line))["t"])
+        for _ in range(5):  # now and then it exits before its logging thread has printed
+            output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            if seconds := re.search(r'"t": ([\d.]+)', output):  # not JSON, as it may hold a nan
+                return Timed(float(seconds[1]))
+        raise RuntimeError(f"{PROGRAM} printed no time")
 
     return run
 
