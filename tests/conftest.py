@@ -8,6 +8,14 @@ import tiny
 from tutorial_code import load
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tiny models run, such as cuda")
+
+
+def pytest_configure(config):
+    tiny.DEVICE = config.getoption("device")
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(family) -> the folder of a tiny random checkpoint."""
@@ -24,7 +32,12 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(checkpoint):
     """tiny_model(family, **load_options) -> that checkpoint, as `load` gives it."""
-    return cache(lambda family="llama", **kw: load(checkpoint(family), device="cpu", **kw)[0])
+
+    @cache
+    def make(family="llama", device=tiny.DEVICE, **options):
+        return load(checkpoint(family), device=device, **options)[0]
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -23,5 +23,5 @@ def edit_weights(folder, change):
 
 
 def assert_logits(model, reference):
-    expected = reference(torch.tensor([IDS])).logits[:, -1].detach()
-    torch.testing.assert_close(prefill(model, IDS).logits, expected, atol=3e-4, rtol=0)
+    expected = reference(torch.tensor([IDS], device=reference.device)).logits[:, -1].detach()
+    torch.testing.assert_close(prefill(model, IDS).logits.cpu(), expected.cpu(), atol=3e-4, rtol=0)

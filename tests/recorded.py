@@ -45,7 +45,7 @@ def gpt2():
 @functools.cache
 def draft():
     """A draft model whose weights do not depend on how transformers initialises them."""
-    model, generator = tiny.hf_model(vocab_size=50257), torch.Generator().manual_seed(0)
+    model, generator = tiny.hf_model(vocab_size=50257).cpu(), torch.Generator().manual_seed(0)
     for _, weight in sorted(model.requires_grad_(False).named_parameters()):
         weight.copy_(torch.rand(weight.shape, generator=generator) - 0.5)
     return model

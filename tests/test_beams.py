@@ -12,7 +12,7 @@ from tutorial_code import Constraint, KVCache, Sampling, Trace, generate, genera
 
 
 def theirs(hf_model, prompt, stop_ids, **settings):
-    ids, n = torch.tensor([prompt]), settings["num_beams"]
+    ids, n = tiny.tensor([prompt]), settings["num_beams"]
     output = hf_model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -74,7 +74,7 @@ def test_enough_beams_find_the_best_of_all_texts(tiny_model):
     model, prompt, few = tiny_model(), tiny.random_ids(4), [7, 8, 9]
 
     def only_a_few(ids, logits):
-        return logits.where(torch.isin(torch.arange(tiny.VOCAB), torch.tensor(few)), -math.inf)
+        return logits.where(torch.isin(tiny.tensor(range(tiny.VOCAB)), tiny.tensor(few)), -math.inf)
 
     texts = [list(text) for text in itertools.product(few, repeat=3)]
     totals = [sum(each.logprobs) for each in score(model, [prompt] * 27, texts)]
@@ -111,7 +111,7 @@ def test_stop_strings_that_fill_the_top_leave_the_beams_alive(letters):
 
     def ranked(ids, logits):
         scores = torch.full_like(logits, -9.0)
-        scores[0, wanted] = -0.1 * torch.arange(1.0, 10)
+        scores[0, wanted] = -0.1 * tiny.tensor(range(1, 10))
         scores[0, wanted[1:7]] -= 0.5 * (ids.shape[1] == 1)  # so that the search goes on
         scores[0, wanted[7:]] -= 0.5 * (ids.shape[1] == 1)
         return scores

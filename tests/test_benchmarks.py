@@ -40,7 +40,7 @@ def test_llama_cpp_is_taken_at_its_best_for_each_size_of_weight():
 
 
 def test_both_libraries_are_given_the_same_work():
-    model = tiny.hf_model(eos_token_id=None)
+    model = tiny.hf_model(eos_token_id=None).cpu()
     work = Work([tiny.random_ids(4, seed) for seed in range(3)], [2, 7, 4])
     tokens = run_theirs(model)(work)
     assert [len(ids) for ids in tokens] == work.lengths
@@ -49,13 +49,13 @@ def test_both_libraries_are_given_the_same_work():
 
 
 def test_both_libraries_search_with_the_same_beams():
-    model, work = tiny.hf_model(eos_token_id=None), Work([tiny.random_ids(4)], [9])
+    model, work = tiny.hf_model(eos_token_id=None).cpu(), Work([tiny.random_ids(4)], [9])
     best = run_theirs(model, num_beams=steering.BEAMS)(work)
     assert steering.our_beams(model)(work) == best != run_theirs(model)(work)
 
 
 def test_rollouts_agree_and_follow_the_changing_adapter():
-    contenders = jobs.rollout_contenders(jobs.with_lora(tiny.hf_model()), top_k=1)
+    contenders = jobs.rollout_contenders(jobs.with_lora(tiny.hf_model().cpu()), top_k=1)
     work = Work([tiny.random_ids(4, seed) for seed in range(4)], [12] * 4)
     ours, *theirs = ([run(work), run(work)] for run in contenders.values())
     assert theirs == [ours, ours] and ours[0] != ours[1]
@@ -63,7 +63,7 @@ def test_rollouts_agree_and_follow_the_changing_adapter():
 
 
 def test_a_cache_kept_by_hand_changes_no_reply_and_reads_only_what_is_new():
-    model, widths = tiny.hf_model(eos_token_id=None), []
+    model, widths = tiny.hf_model(eos_token_id=None).cpu(), []
     first = tiny.random_ids(9, 0)
     reply = jobs.their_replies(model, None)(first)
     prompts = [first, [*first, *reply, 5], [*first[:6], first[6] - 1, 5]]

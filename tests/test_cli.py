@@ -94,7 +94,7 @@ def cli(counter, capfd, tmp_path, monkeypatch):
     def run(*arguments, stdin=b"", model=counter):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         capfd.readouterr()
-        code = main(["--hf-model", str(model), "--device", "cpu", *map(str, arguments)])
+        code = main(["--hf-model", str(model), "--device", tiny.DEVICE, *map(str, arguments)])
         out, err = capfd.readouterr()
         return SimpleNamespace(code=code, out=out, err=err)
 
@@ -361,7 +361,7 @@ def test_longrope_runs_a_file_of_prompts_on_either_side_of_its_short_length(
     assert ("uncached" not in result.err) == cached
     for prompt, row in zip([b"a", b"bcdefg"], records(result.out), strict=True):
         options = {"max_new_tokens": new_tokens, "do_sample": False, "use_cache": False}
-        expected = phi3.generate(torch.tensor([[*prompt]]), **options)
+        expected = phi3.generate(tiny.tensor([[*prompt]]), **options)
         assert row["token_ids"] == expected[0, len(prompt) :].tolist()
 
 

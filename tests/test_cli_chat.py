@@ -117,7 +117,7 @@ def endless(tmp_path_factory):
     """Flags for a model that writes the escape character without end."""
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     folder = save(llama(32, max_position_embeddings=10**6), tmp_path_factory.mktemp("m"), template)
-    return "--hf-model", folder, "--device", "cpu", "--logit-bias", "27=99"
+    return "--hf-model", folder, "--device", tiny.DEVICE, "--logit-bias", "27=99"
 
 
 def test_a_terminal_streams_and_survives_ctrl_c(endless):

@@ -100,7 +100,7 @@ def test_prompts_share_a_prefill_call_unless_it_adds_many_pads(pools, unread, pr
 
 @pytest.mark.parametrize("backend", ["scratch", "transformers"])
 def test_a_row_shares_pages_that_the_same_call_fills(checkpoint, pools, backend):
-    model, shapes = load(checkpoint("llama"), device="cpu", backend=backend)[0], []
+    model, shapes = load(checkpoint("llama"), device=tiny.DEVICE, backend=backend)[0], []
     prompts = [[*tiny.random_ids(8), *tiny.random_ids(3 + row, row + 1)] for row in range(3)]
     expected, trace = generate(model, prompts, max_new_tokens=2, use_cache=False), Trace()
     model.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))

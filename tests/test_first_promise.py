@@ -53,7 +53,7 @@ stops = st.lists(st.sampled_from(["e", " a", "b ", "k", "</s>"]), max_size=2)
 
 
 def favour_a_rise(ids, logits):
-    return logits + 3 * (torch.arange(tiny.VOCAB) > ids[0, -1])
+    return logits + 3 * (torch.arange(tiny.VOCAB, device=ids.device) > ids[0, -1])
 
 
 processors = st.sampled_from([[], [favour_a_rise]])

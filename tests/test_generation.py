@@ -260,7 +260,7 @@ def test_a_cache_that_cannot_grow_says_so(monkeypatch):
 def test_logprobs_before_and_after_processing(tiny_model):
     sampling, prompt = Sampling(temperature=0.5, top_k=4, frequency_penalty=1, seed=1), [5, 6]
     (row,) = generate(tiny_model(), prompt, sampling=sampling, max_new_tokens=6, ignore_eos=True)
-    logits = tiny.hf_model()(torch.tensor([prompt + row.token_ids])).logits[0, 1:].detach()
+    logits = tiny.hf_model()(tiny.tensor([prompt + row.token_ids])).logits[0, 1:].detach()
     for step, token in enumerate(row.token_ids):
         probs = sampling.probabilities(logits[step], prompt, row.token_ids[:step])
         expected = float(logits[step].log_softmax(-1)[token]), math.log(probs[token])
@@ -452,7 +452,7 @@ def test_a_stream_leaves_the_model_and_grad_mode_as_they_were(ending):
 
 
 def test_decode_step_by_hand(tiny_model):
-    cache, tokens = KVCache(2, 4), torch.tensor([5, 6])
+    cache, tokens = KVCache(2, 4), tiny.tensor([5, 6])
     made = [tokens := decode_step(tiny_model(), cache, tokens).argmax(-1) for _ in range(4)]
     expected = generate(tiny_model(), [[5], [6]], max_new_tokens=4, ignore_eos=True)
     assert torch.stack(made, 1).tolist() == [row.token_ids for row in expected]

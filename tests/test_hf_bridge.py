@@ -29,7 +29,7 @@ def model():
 @pytest.fixture
 def inputs():
     ids, mask = pad_left([tiny.random_ids(length, length) for length in (3, 9, 6, 1)])
-    return {"input_ids": ids, "attention_mask": mask.long()}
+    return {"input_ids": ids.to(tiny.DEVICE), "attention_mask": mask.long().to(tiny.DEVICE)}
 
 
 def both(model, loop=None, **options):
@@ -75,10 +75,12 @@ def test_scores_and_logits_are_equal_up_to_each_stop(model, inputs):
 def test_stateful_processors_and_criteria_get_the_full_batch(inputs, eos):
     model, results = tiny.hf_model(eos_token_id=eos), []
     for hook in ({}, {"custom_generate": hf_loop()}):
-        total, budget = torch.zeros(4, 1), torch.tensor([2, 7, 1, 4])
+        total, budget = torch.zeros(4, 1, device=tiny.DEVICE), tiny.tensor([2, 7, 1, 4])
 
         def drift(ids, scores, total=total):
-            return scores + total.add_(ids[:, -1:] % 3) * torch.linspace(1, 0, tiny.VOCAB)
+            return scores + total.add_(ids[:, -1:] % 3) * torch.linspace(1, 0, tiny.VOCAB).to(
+                scores
+            )
 
         hook["logits_processor"] = LogitsProcessorList([drift])
         hook["stopping_criteria"] = StoppingCriteriaList([lambda *_, b=budget: b.sub_(1) <= 0])
@@ -109,7 +111,9 @@ def test_extra_stop_ids_act_as_eos_ids(model, inputs, minimum):
 
 
 def test_a_pipeline(model, letters):
-    pipe = transformers.pipeline("text-generation", model=model, tokenizer=letters, device="cpu")
+    pipe = transformers.pipeline(
+        "text-generation", model=model, tokenizer=letters, device=tiny.DEVICE
+    )
     config, trace = GenerationConfig(max_new_tokens=6, do_sample=False), Trace()
     ours = pipe("ab c", generation_config=config, custom_generate=hf_loop(trace=trace))
     assert ours == pipe("ab c", generation_config=config)
@@ -168,7 +172,7 @@ def test_the_streamer_is_ended_after_an_error(model, inputs):
 @pytest.mark.filterwarnings("error")
 def test_the_pad_falls_back_to_eos_without_a_word(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    model, ids = tiny.hf_model(pad_token_id=None), torch.tensor([[5, 6], [7, 8], [9, 10]])
+    model, ids = tiny.hf_model(pad_token_id=None), tiny.tensor([[5, 6], [7, 8], [9, 10]])
     caplog.clear()
     ours = hf_generate(model, ids, max_new_tokens=12, eos_token_id=STOPS)
     assert caplog.text == ""
@@ -201,7 +205,7 @@ def test_what_it_does_not_do_is_refused_by_name(model, inputs, options, message)
 
 
 def test_a_filled_cache_is_refused(model):
-    cache, ids = DynamicCache(), torch.tensor([[5, 6, 7]])
+    cache, ids = DynamicCache(), tiny.tensor([[5, 6, 7]])
     model(ids[:, :2], **{CACHE: cache})
     with pytest.raises(ValueError, match=r"caller's cache.*prefill"):
         model.generate(ids, max_new_tokens=2, custom_generate=hf_loop(), **{CACHE: cache})
@@ -222,7 +226,7 @@ def test_an_old_transformers_is_told_to_upgrade(monkeypatch):
 
 @pytest.mark.parametrize("length", [20, 7])
 def test_a_callers_length_criterion_takes_the_configs_place(length):
-    model, ids = tiny.hf_model(eos_token_id=None), torch.tensor([[5, 6, 7, 8, 9]])
+    model, ids = tiny.hf_model(eos_token_id=None), tiny.tensor([[5, 6, 7, 8, 9]])
     criteria = StoppingCriteriaList([transformers.MaxLengthCriteria(length)])
     theirs, ours = both(model, input_ids=ids, max_new_tokens=5, stopping_criteria=criteria)
     assert torch.equal(ours, theirs) and ours.shape == (1, length)
@@ -231,7 +235,7 @@ def test_a_callers_length_criterion_takes_the_configs_place(length):
 @pytest.mark.parametrize("config_has_one", [False, True])
 def test_a_callers_eos_criterion_takes_the_configs_place(config_has_one):
     model = tiny.hf_model(eos_token_id=None)
-    call = {"input_ids": torch.tensor([[5, 6, 7, 8, 9], [9, 8, 7, 6, 5]]), "max_new_tokens": 6}
+    call = {"input_ids": tiny.tensor([[5, 6, 7, 8, 9], [9, 8, 7, 6, 5]]), "max_new_tokens": 6}
     first, second = model.generate(**call)[:, 6].tolist()
     call["stopping_criteria"] = StoppingCriteriaList([transformers.EosTokenCriteria(first)])
     theirs, ours = both(model, **call, eos_token_id=second if config_has_one else None)
@@ -240,7 +244,7 @@ def test_a_callers_eos_criterion_takes_the_configs_place(config_has_one):
 
 
 def test_arguments_by_position(model):
-    ids, config = torch.tensor([[5, 6]]), GenerationConfig(max_new_tokens=3, do_sample=False)
+    ids, config = tiny.tensor([[5, 6]]), GenerationConfig(max_new_tokens=3, do_sample=False)
     given = ids, config, LogitsProcessorList([lambda ids, scores: -scores])
     assert torch.equal(hf_generate(model, *given), model.generate(*given))
     with pytest.raises(TypeError, match="two values for generation_config"):

@@ -49,7 +49,7 @@ def test_it_is_short_and_imports_only_torch_and_safetensors():
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("settings", [{}, {"rope_theta": 30.0, "rms_norm_eps": 0.05}])
 def test_a_tiny_llama_gives_transformers_logits_and_tokens(tmp_path, family, settings):
-    hf_model = tiny.hf_model(family, **settings)
+    hf_model = tiny.hf_model(family, **settings).cpu()
     hf_model.save_pretrained(tmp_path)
     model = load_model(str(tmp_path))
 

@@ -113,7 +113,7 @@ def test_score_against_a_plain_forward_pass(tiny_model, family, shared):
     scores = score(tiny_model(family), prompts[0] if shared else prompts, targets)
     reference = tiny.hf_model(family).requires_grad_(False)
     for prompt, target, result in zip(prompts, targets, scores, strict=True):
-        table = reference(torch.tensor([prompt + target])).logits[0].log_softmax(-1)
+        table = reference(tiny.tensor([prompt + target])).logits[0].log_softmax(-1)
         expected = [float(table[len(prompt) - 1 + n, token]) for n, token in enumerate(target)]
         assert result.logprobs == pytest.approx(expected, abs=1e-3)
 
@@ -139,7 +139,7 @@ def test_a_prefix_belongs_to_its_attention_function(tiny_model, monkeypatch):
 
 def test_a_prefix_made_outside_autocast_is_refused_inside_it():
     prefix = prefill(model := tiny.hf_model(), [5, 6])
-    with torch.autocast("cpu"), pytest.raises(ValueError, match="autocast"):
+    with torch.autocast(model.device.type), pytest.raises(ValueError, match="autocast"):
         generate(model, [7], prefix=prefix)
 
 

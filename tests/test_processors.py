@@ -79,7 +79,8 @@ def test_the_preempted_case_does_preempt(tiny_model):
 
 @pytest.mark.parametrize("lockstep", ["shrink", "fixed"])
 def test_each_row_has_its_own_state_inside_transformers(lockstep):
-    model, (ids, mask), stops = tiny.hf_model(), pad_left(PROMPTS), list(range(2, 61, 8))
+    model, stops = tiny.hf_model(), list(range(2, 61, 8))
+    ids, mask = (each.to(tiny.DEVICE) for each in pad_left(PROMPTS))
     options = {"attention_mask": mask.long(), "max_new_tokens": 12, "stop_ids": stops}
     output = hf_generate(model, ids, logits_processor=[NoRepeats()], lockstep=lockstep, **options)
     rows = generate(model, ids, logits_processors=[no_repeats], **options)

@@ -97,13 +97,13 @@ def test_a_trainer_recomputes_the_sampled_logprobs_of_a_live_lora_model(loop):
         options = {"sampling": sampling, "max_new_tokens": 8, "stop_ids": range(3, 9)}
         rows = loop(model, PROMPTS, n=4, trace=(trace := Trace()), **options)
         assert trace.prefill_tokens <= sum(map(len, PROMPTS))
-        ids, mask, is_new = to_tensors(rows, pad_id=0)
+        ids, mask, is_new = (each.to(tiny.DEVICE) for each in to_tensors(rows, pad_id=0))
         positions = (mask.cumsum(-1) - 1).clamp(min=0)
         logits = model(input_ids=ids, attention_mask=mask, position_ids=positions).logits[:, :-1]
         table = (logits / sampling.temperature).log_softmax(-1)
         trainers = table.gather(-1, ids[:, 1:, None])[..., 0] * is_new[:, 1:]
         ours = logprob_tensor(rows, sampled=True)[:, 1:]
-        torch.testing.assert_close(ours, trainers.detach(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(ours, trainers.detach().cpu(), atol=1e-4, rtol=0)
         assert (logprob_tensor(rows)[:, 1:] - ours).abs().max() > 0.1
         seen.append(float(ours.sum()))
         trainers.sum().backward()

@@ -32,10 +32,10 @@ def test_top_logprobs_are_the_models_own(loop, sampling):
     model = tiny.hf_model()
     options = {"draft": tiny.hf_model(seed=1)} if loop is generate_speculative else {}
     [row] = loop(model, P, sampling=sampling, top_logprobs=3, max_new_tokens=6, **options)
-    logits = model(torch.tensor([P + row.token_ids[:-1]])).logits[0, len(P) - 1 :]
+    logits = model(tiny.tensor([P + row.token_ids[:-1]])).logits[0, len(P) - 1 :]
     values, ids = logits.log_softmax(-1).topk(3)
     assert [list(best) for best in row.top_logprobs] == ids.tolist()
-    got = torch.tensor([list(best.values()) for best in row.top_logprobs])
+    got = tiny.tensor([list(best.values()) for best in row.top_logprobs])
     torch.testing.assert_close(got, values, atol=1e-4, rtol=0)
 
 
@@ -58,7 +58,7 @@ def test_a_bias_is_transformers_sequence_bias(loop):
     bias = {plain.token_ids[0]: -math.inf, 11: 4.0, 12: 3.5}
     sampling = Sampling(temperature=0, repetition_penalty=1.5, logit_bias=bias)
     expected = model.generate(
-        torch.tensor([P]),
+        tiny.tensor([P]),
         max_new_tokens=12,
         repetition_penalty=1.5,
         sequence_bias=[[[token_id], amount] for token_id, amount in bias.items()],

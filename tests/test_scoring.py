@@ -21,7 +21,7 @@ CHOICES = [[3 + n, 9, 9][: n + 1] for n in range(4)]  # of 1, 2, 3 and 3 tokens
 def assert_as_in_a_plain_pass(scores, pairs, hf_model):
     for got, (context, target) in zip(scores, pairs, strict=True):
         with torch.no_grad():
-            logits = hf_model(torch.tensor([context + target])).logits[0, len(context) - 1 : -1]
+            logits = hf_model(tiny.tensor([context + target])).logits[0, len(context) - 1 : -1]
         expected = logits.log_softmax(-1)[range(len(target)), target].tolist()
         assert got.token_ids == target
         assert got.logprobs == pytest.approx(expected, abs=1e-4)

@@ -84,7 +84,7 @@ def worst_deviation(draft):
     for _ in range(3):
         longer = {}
         for output, chance in exact.items():
-            logits = model(torch.tensor([[*PROMPT, *output]])).logits[0, -1]
+            logits = model(tiny.tensor([[*PROMPT, *output]])).logits[0, -1]
             for token, p in enumerate(SAMPLING.probabilities(logits, PROMPT, output).tolist()):
                 longer[*output, token] = chance * p
         exact = longer
@@ -106,7 +106,7 @@ def test_the_frequency_test_fails_for_a_wrong_rule(monkeypatch):
     def resample_from_the_target(target, draft, token, key):
         if torch.rand((), generator=generator) * draft[token] < target[token]:
             return token
-        return draw(torch.arange(len(target)), target, key)
+        return draw(torch.arange(len(target), device=target.device), target, key)
 
     generator = torch.Generator().manual_seed(0)
     monkeypatch.setattr(speculative, "accept_or_resample", resample_from_the_target)

@@ -30,7 +30,7 @@ def model(request, checkpoint):
     if request.param == "transformers'":
         return tiny.hf_model()
     backend = "scratch" if request.param == "ours" else "transformers"
-    return load(checkpoint("llama"), device="cpu", backend=backend, pack=False)[0]
+    return load(checkpoint("llama"), device=tiny.DEVICE, backend=backend, pack=False)[0]
 
 
 def a_layer(model):
@@ -115,13 +115,15 @@ def test_what_cannot_change_the_keys_is_allowed(model):
 
 def test_using_the_model_through_transformers_is_no_change():
     prefix = prefill(model := tiny.hf_model(), START)
-    model(torch.tensor([START]), output_hidden_states=True).logits.sum().backward()
-    model.generate(torch.tensor([START]), max_new_tokens=2)
+    model(tiny.tensor([START]), output_hidden_states=True).logits.sum().backward()
+    model.generate(tiny.tensor([START]), max_new_tokens=2)
     assert_fresh(model, prefix)
 
 
 def test_a_packed_layer_that_is_replaced_is_noticed(checkpoint):
-    model, other = (load(checkpoint(name), device="cpu")[0] for name in ("llama", "llama-biases"))
+    model, other = (
+        load(checkpoint(name), device=tiny.DEVICE)[0] for name in ("llama", "llama-biases")
+    )
     prefix = prefill(model, START)
     assert_fresh(model, prefix)
     model.blocks[0].qkv = other.blocks[0].qkv
@@ -130,7 +132,7 @@ def test_a_packed_layer_that_is_replaced_is_noticed(checkpoint):
 
 def test_autocast_must_be_as_it_was():
     model = tiny.hf_model()
-    with torch.autocast("cpu"):
+    with torch.autocast(model.device.type):
         prefix = prefill(model, START)
         assert len(generate(model, REST, prefix=prefix, max_new_tokens=1)) == 1
     assert_stale(model, prefix, "autocast")
@@ -168,7 +170,7 @@ def test_a_lora_model_runs_cached_on_its_live_adapter(lora, layers):
     found = []
     for name in ("first", "second"):
         lora.set_adapter(name)
-        expected = lora.generate(input_ids=torch.tensor([START]), max_new_tokens=8)[0, 3:].tolist()
+        expected = lora.generate(input_ids=tiny.tensor([START]), max_new_tokens=8)[0, 3:].tolist()
         found.append(generate(lora, START, max_new_tokens=8)[0].token_ids)
         assert found[-1] == expected
     assert found[0] != found[1]

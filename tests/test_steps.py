@@ -13,6 +13,7 @@ from tutorial_code import (
     prefill,
     score,
 )
+from tutorial_code.models.ready import ReadyModel
 from tutorial_code.padding import pad_left
 from tutorial_code.steps import Step, like_sized
 
@@ -96,7 +97,8 @@ def test_prompts_that_are_read_apart_can_still_be_continued_together():
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_results_are_the_same_when_rows_are_in_different_groups(family):
+def test_results_are_the_same_when_rows_are_in_different_groups(family, monkeypatch):
+    monkeypatch.setattr(ReadyModel, "call_cost_in_keys", 4096)  # the CPU's; a GPU would not split
     model = tiny.hf_model(family, max_position_embeddings=1600)
     lengths = [3, 1500, 40, 5, 1480, 2, 9, 90, 7, 6]
     prompts = [tiny.random_ids(length, length) for length in lengths]
@@ -115,7 +117,7 @@ def test_results_are_the_same_when_rows_are_in_different_groups(family):
     scores = score(model, prompts, [row.token_ids for row in alone])
     for result, row in zip(scores, alone, strict=True):
         assert result.logprobs == pytest.approx(row.logprobs, abs=1e-3)
-    ids, mask = pad_left(prompts)
+    ids, mask = (each.to(tiny.DEVICE) for each in pad_left(prompts))
     output = hf_generate(model, ids, attention_mask=mask.long(), **options)[:, ids.shape[1] :]
     for new, row in zip(output.tolist(), alone, strict=True):
         assert new[: len(row.token_ids)] == row.token_ids
@@ -147,9 +149,9 @@ class WithoutPads:
             zip(step.rows, step.tokens, step.spans, strict=True)
         ):
             if ids:
-                positions, keep = torch.tensor([span]), min(step.keep, len(ids))
+                positions, keep = tiny.tensor([span]), min(step.keep, len(ids))
                 slots = step.cache and step.cache.slots_for([row], positions)
-                logits[place, -keep:] = self.model(torch.tensor([ids]), positions, slots, keep)[0]
+                logits[place, -keep:] = self.model(tiny.tensor([ids]), positions, slots, keep)[0]
         return logits
 
 

@@ -30,7 +30,7 @@ def one_layer(tmp_path_factory):
         extra = {"max_window_layers": 0} if family == "qwen3" else {}
         hf_model = tiny.hf_model(family, num_hidden_layers=1, **extra)
         hf_model.save_pretrained(folder := tmp_path_factory.mktemp(family))
-        return load(folder, device="cpu")[0], hf_model
+        return load(folder, device=tiny.DEVICE)[0], hf_model
 
     return make
 
@@ -38,7 +38,7 @@ def one_layer(tmp_path_factory):
 @torch.no_grad()
 def side_by_side(hf_model, ids, window, sinks):
     visible = ids[:sinks] + ids[sinks:][-window:]
-    return hf_model(torch.tensor([visible])).logits[0, -1]
+    return hf_model(tiny.tensor([visible])).logits[0, -1]
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 5, 8, 9, 19, 40])
@@ -71,9 +71,9 @@ def test_the_angles_do_not_drift_at_a_hundred_million_tokens(one_layer):
     ring = RingCache(8, [3])
     for start, some in ((0, ids[:3]), (10**8, ids[3:])):
         ring.lengths = [start]  # a skip, after which the chunk fills the whole ring
-        positions = torch.arange(start, start + len(some))[None]
+        positions = tiny.tensor([range(start, start + len(some))])
         with torch.no_grad():
-            logits = model(torch.tensor([some]), positions, ring.slots_for([0], positions))
+            logits = model(tiny.tensor([some]), positions, ring.slots_for([0], positions))
     torch.testing.assert_close(logits[0, 0], side_by_side(hf_model, ids, 8, 3), atol=1e-4, rtol=0)
 
 

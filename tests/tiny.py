@@ -6,6 +6,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 
+DEVICE = "cpu"  # where the tiny models run; conftest.py sets it from --device
 VOCAB, CONTEXT, BOS, EOS = 61, 96, 1, 2
 _IDS = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
 _SIZES = {
@@ -75,13 +76,18 @@ def hf_model(family="llama", seed=0, **overrides):
     model_type, fields = (SCRATCH | ADAPTED | UNCACHED)[family]
     fields = {k: v.copy() if isinstance(v, dict) else v for k, v in fields.items()}
     config = transformers.AutoConfig.for_model(model_type, **_IDS | fields | overrides)
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         for name, weight in model.named_parameters():
             is_gain = weight.ndim == 1 and name.endswith("weight")
             weight.add_(torch.randn_like(weight) * (0.1 if is_gain else 0.25))
-    return model.eval()
+    return model.to(DEVICE).eval()
+
+
+def tensor(values):
+    """A tensor on the tiny models' device."""
+    return torch.tensor(values, device=DEVICE)
 
 
 def random_ids(length, seed=0):

@@ -92,7 +92,7 @@ def test_the_harnesss_command_line_finds_the_model(tasks, tmp_path):
 
 def both(family="gpt2", **options):
     """Tiny models, with a tokenizer that adds a BOS, and drops a text's first space in decoding."""
-    model, tokenizer = tiny.hf_model(family), tiny.letter_tokenizer()
+    model, tokenizer = tiny.hf_model(family).cpu(), tiny.letter_tokenizer()
     adds_bos = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", tiny.BOS)])
     tokenizer.backend_tokenizer.post_processor = adds_bos
     return HarnessModel(model, tokenizer, **options), HFLM(model, tokenizer=tokenizer, **options)

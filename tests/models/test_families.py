@@ -30,7 +30,8 @@ def no_grad():
 
 
 def logits_in_chunks(model, ids, size):
-    cache, positions = KVCache(1, ids.shape[1]), torch.arange(ids.shape[1])[None]
+    cache = KVCache(1, ids.shape[1])
+    positions = torch.arange(ids.shape[1], device=ids.device)[None]
     parts = zip(ids.split(size, 1), positions.split(size, 1), strict=True)
     return torch.cat([model(i, p, cache, keep=i.shape[1]) for i, p in parts], 1)
 
@@ -42,12 +43,12 @@ def test_every_listed_model_type_has_a_case():
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize(("family", "backend"), CASES)
 def test_logits_whole_in_chunks_and_a_token_at_a_time(tiny_model, family, backend, pack):
-    model, ids = tiny_model(family, backend=backend, pack=pack), torch.tensor([tiny.random_ids(30)])
+    model, ids = tiny_model(family, backend=backend, pack=pack), tiny.tensor([tiny.random_ids(30)])
     expected = tiny.hf_model(family)(ids).logits
-    whole = model(ids, torch.arange(30)[None], keep=30)
+    whole = model(ids, tiny.tensor([range(30)]), keep=30)
     for got in (whole, logits_in_chunks(model, ids, 5), logits_in_chunks(model, ids, 1)):
         torch.testing.assert_close(got, expected, atol=3e-4, rtol=0)
-    model(ids, torch.arange(30)[None], cache := KVCache(1, 30))
+    model(ids, tiny.tensor([range(30)]), cache := KVCache(1, 30))
     assert cache.nbytes == 30 * model.cache_bytes_per_token
 
 

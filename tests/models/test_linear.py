@@ -179,8 +179,8 @@ def test_the_transformers_model_inside_is_not_saved_without_its_weights(checkpoi
 
 def test_a_packed_model_runs_under_autocast(tiny_model):
     with torch.autocast("cpu"):
-        assert len(generate(tiny_model(), PROMPTS, max_new_tokens=2)) == 2
-    wrapped = torch.compile(tiny_model(), backend="eager")
+        assert len(generate(tiny_model(device="cpu"), PROMPTS, max_new_tokens=2)) == 2
+    wrapped = torch.compile(tiny_model(device="cpu"), backend="eager")
     with torch.autocast("cpu"), torch.compiler.set_stance("force_eager"):
         assert len(generate(wrapped, PROMPTS, max_new_tokens=2)) == 2
 

@@ -21,7 +21,7 @@ def folder(checkpoint, tmp_path):
 def test_shards(tmp_path):
     tiny.hf_model().save_pretrained(tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    model, tokenizer = load(str(tmp_path), backend="scratch", device="cpu")
+    model, tokenizer = load(str(tmp_path), backend="scratch", device=tiny.DEVICE)
     assert_logits(model, tiny.hf_model())
     assert tokenizer is None
 
@@ -37,7 +37,9 @@ def test_shards(tmp_path):
 )
 def test_rope_settings_in_either_spelling(folder, spelling, backend):
     edit(folder, without=("rope_parameters", "rope_scaling", "rope_theta"), **spelling)
-    assert_logits(load(folder, backend=backend, device="cpu")[0], tiny.hf_model("llama-llama3"))
+    assert_logits(
+        load(folder, backend=backend, device=tiny.DEVICE)[0], tiny.hf_model("llama-llama3")
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt_neox"])
@@ -53,7 +55,7 @@ def test_other_families_rope_settings_in_the_new_spelling(checkpoint, tmp_path, 
         without=[*old, "rope_theta", "rotary_pct", "partial_rotary_factor"],
         rope_parameters=new,
     )
-    assert_logits(load(folder, device="cpu")[0], tiny.hf_model(family, **old))
+    assert_logits(load(folder, device=tiny.DEVICE)[0], tiny.hf_model(family, **old))
 
 
 def test_gpt2_without_its_prefix_and_with_stored_masks(checkpoint, tmp_path):
@@ -67,7 +69,7 @@ def test_gpt2_without_its_prefix_and_with_stored_masks(checkpoint, tmp_path):
     reference = tiny.hf_model(
         "gpt2", scale_attn_by_inverse_layer_idx=True, activation_function="gelu"
     )
-    assert_logits(load(folder, backend="scratch", device="cpu")[0], reference)
+    assert_logits(load(folder, backend="scratch", device=tiny.DEVICE)[0], reference)
 
 
 @either_backend
@@ -120,7 +122,7 @@ def test_a_truncated_file(folder, backend):
 def test_weights_in_the_older_format_go_to_transformers(folder):
     torch.save(tiny.hf_model().state_dict(), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    assert_logits(load(folder, device="cpu")[0], tiny.hf_model())
+    assert_logits(load(folder, device=tiny.DEVICE)[0], tiny.hf_model())
 
 
 def test_remote_code_runs_only_when_trusted(folder, monkeypatch, tmp_path):
@@ -178,7 +180,7 @@ def test_your_own_attention_runs_in_every_layer(checkpoint, family, backend):
         masks.append((mask.dtype, *mask.shape))
         return reference_attention(q, k, v, mask, scale)
 
-    model, _ = load(checkpoint(family), backend=backend, attention=spy, device="cpu")
+    model, _ = load(checkpoint(family), backend=backend, attention=spy, device=tiny.DEVICE)
     assert_logits(model, tiny.hf_model(family))
     assert masks == [(torch.bool, 1, 1, 30, 30)] * 2
 
@@ -198,14 +200,14 @@ def test_an_option_that_cannot_be_honoured_is_refused(checkpoint, family, option
 
 @pytest.mark.parametrize("family", ["llama-tied", "gpt2"])
 def test_unpacked_weights_can_be_copied_saved_and_trained(checkpoint, family, tmp_path):
-    model, _ = load(checkpoint(family), pack=False, device="cpu")
+    model, _ = load(checkpoint(family), pack=False, device=tiny.DEVICE)
     generate(model, [5], max_new_tokens=2)
     assert model.head.weight is model.embed.weight
     torch.save(model.state_dict(), tmp_path / "weights.pt")
     twin = copy.deepcopy(model)
     twin.load_state_dict(torch.load(tmp_path / "weights.pt"))
-    ids, reference = torch.tensor([IDS]), tiny.hf_model(family)
-    twin(ids, torch.arange(30)[None]).logsumexp(-1).sum().backward()
+    ids, reference = tiny.tensor([IDS]), tiny.hf_model(family)
+    twin(ids, tiny.tensor([range(30)])).logsumexp(-1).sum().backward()
     reference(ids).logits[:, -1].logsumexp(-1).sum().backward()
     expected = reference.get_input_embeddings().weight.grad
     torch.testing.assert_close(twin.embed.weight.grad, expected, atol=1e-3, rtol=1e-3)
@@ -214,8 +216,8 @@ def test_unpacked_weights_can_be_copied_saved_and_trained(checkpoint, family, tm
 @either_backend
 def test_no_tensor_is_assumed_to_be_on_the_cpu(checkpoint, backend):
     """With another default device, any tensor made without saying where would clash."""
-    model, _ = load(checkpoint("qwen3"), backend=backend, pack=False, device="cpu")
-    ids, positions = torch.tensor([IDS]), torch.arange(30)[None]
+    model, _ = load(checkpoint("qwen3"), backend=backend, pack=False, device=tiny.DEVICE)
+    ids, positions = tiny.tensor([IDS]), tiny.tensor([range(30)])
     cache = KVCache(1, 30)
     with torch.device("meta"), torch.no_grad():
         logits = model(ids, positions, cache)

@@ -52,16 +52,18 @@ def train(checkpoint, tmp_path):
 def test_a_merged_adapter_gives_pefts_logits(checkpoint, train, kind, backend):
     family, config = KINDS[kind]
     folder, tuned = train(family, config)
-    assert_logits(load(checkpoint(family), adapter=folder, backend=backend, device="cpu")[0], tuned)
+    assert_logits(
+        load(checkpoint(family), adapter=folder, backend=backend, device=tiny.DEVICE)[0], tuned
+    )
 
 
 def test_an_adapters_own_folder_finds_its_base_and_runs_on_our_model(checkpoint, train):
     folder, tuned = train()
     shutil.copy(checkpoint("llama") / "config.json", folder)  # as some trainers do
-    model, _ = load(folder, device="cpu")
+    model, _ = load(folder, device=tiny.DEVICE)
     assert isinstance(model, Llama)
     assert_logits(model, tuned)
-    quantised = prefill(load(folder, quantize="int8", device="cpu")[0], IDS).logits
+    quantised = prefill(load(folder, quantize="int8", device=tiny.DEVICE)[0], IDS).logits
     assert (quantised - prefill(model, IDS).logits).abs().max() < 0.3
 
 
@@ -83,7 +85,7 @@ def test_an_adapters_tokenizer_brings_its_tokens_and_template(train):
     tokenizer.add_tokens(["<turn>"])
     tokenizer.chat_template = "<turn>"
     tokenizer.save_pretrained(folder)
-    model, tokenizer = load(folder, device="cpu")
+    model, tokenizer = load(folder, device=tiny.DEVICE)
     assert chat_prompt(tokenizer, "a") == [tiny.VOCAB]
     assert_logits(model, tuned)
 

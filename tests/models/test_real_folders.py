@@ -35,7 +35,7 @@ def with_adapter(copy_of):
 @any_backend
 def test_an_adapter_beside_the_weights_is_applied(with_adapter, backend):
     folder, tuned = with_adapter
-    assert_logits(load(folder, backend=backend, device="cpu")[0], tuned)
+    assert_logits(load(folder, backend=backend, device=tiny.DEVICE)[0], tuned)
 
 
 def test_an_adapter_that_cannot_be_applied_is_named(with_adapter, monkeypatch):
@@ -53,7 +53,7 @@ def test_the_config_names_the_weights(copy_of, tmp_path, backend):
     other.save_pretrained(tmp_path / "other")
     shutil.copy(tmp_path / "other/model.safetensors", folder / "ema.safetensors")
     edit(folder, transformers_weights="ema.safetensors")
-    assert_logits(load(folder, backend=backend, device="cpu")[0], other)
+    assert_logits(load(folder, backend=backend, device=tiny.DEVICE)[0], other)
     edit(folder, transformers_weights="lost.safetensors")
     with pytest.raises(FileNotFoundError, match=r"lost\.safetensors"):
         load(folder, backend=backend)
@@ -76,7 +76,7 @@ def test_weights_that_were_saved_inside_a_wrapper(copy_of, family, rename):
         with pytest.raises(ImportError, match=r"inside torch\.compile .* needs transformers 5"):
             load(folder)
     else:
-        assert_logits(load(folder, device="cpu")[0], tiny.hf_model(family))
+        assert_logits(load(folder, device=tiny.DEVICE)[0], tiny.hf_model(family))
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
@@ -185,7 +185,7 @@ def test_linear_rope_stretches_the_context(copy_of):
 
 def test_another_quantised_engine_gets_another_kernel(tmp_path, monkeypatch):
     tiny.hf_model().bfloat16().save_pretrained(tmp_path)
-    before = generate(load(tmp_path, device="cpu")[0], [5], max_new_tokens=3)
+    before = generate(load(tmp_path, device=tiny.DEVICE)[0], [5], max_new_tokens=3)
     monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
     assert not linear.works(linear.half_kernel, torch.float32)
-    tiny.assert_same(generate(load(tmp_path, device="cpu")[0], [5], max_new_tokens=3), before)
+    tiny.assert_same(generate(load(tmp_path, device=tiny.DEVICE)[0], [5], max_new_tokens=3), before)

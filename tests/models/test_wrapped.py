@@ -31,7 +31,7 @@ every_loop = pytest.mark.parametrize("loop", [generate, generate_continuous, gen
 
 
 def built_in(model, ids=P, count=6):
-    output = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=count, do_sample=False)
+    output = model.generate(input_ids=tiny.tensor([ids]), max_new_tokens=count, do_sample=False)
     return output[0, len(ids) :].tolist()
 
 
@@ -58,7 +58,7 @@ def compiled(model):
 def test_a_wrapper_that_changes_nothing_is_taken_off(inner, wrap):
     model = inner()
     assert generate(wrap(model), P, max_new_tokens=6)[0].token_ids == built_in(model)
-    ours = hf_generate(wrap(model), input_ids=torch.tensor([P]), max_new_tokens=6)
+    ours = hf_generate(wrap(model), input_ids=tiny.tensor([P]), max_new_tokens=6)
     assert ours[0, 5:].tolist() == built_in(model)
 
 
@@ -87,13 +87,14 @@ def test_the_layers_of_every_cached_family_are_found(family):
 def test_a_wrapper_that_changes_the_input(kind):
     model = peft.get_peft_model(tiny.hf_model(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
     with pytest.raises(ValueError, match=r"does not support .*(TUNING|cache)"):
-        model.generate(input_ids=torch.tensor([P]), max_new_tokens=6, custom_generate=hf_loop())
+        model.generate(input_ids=tiny.tensor([P]), max_new_tokens=6, custom_generate=hf_loop())
     with pytest.warns(UserWarning, match="uncached"):
         assert generate(model.eval(), P, max_new_tokens=6)[0].token_ids == built_in(model)
 
 
 def test_each_row_keeps_its_adapter_when_another_ends():
-    model, (ids, mask) = with_lora(tiny.hf_model()), pad_left([P, tiny.random_ids(60), P])
+    model = with_lora(tiny.hf_model())
+    ids, mask = (each.to(tiny.DEVICE) for each in pad_left([P, tiny.random_ids(60), P]))
     call = {"input_ids": ids, "attention_mask": mask.long(), "max_new_tokens": 8}
     call["adapter_names"] = ["first", "__base__", "second"]
     call["eos_token_id"] = int(model.generate(**call)[0, 61])
@@ -119,7 +120,7 @@ def test_rope_that_changes_with_length_scores_a_row_as_alone(family):
 
     targets = [tiny.random_ids(length, length) for length in (110, 100, 2, *[70] * 13)]
     for target, got in zip(targets[:3], score(make(), P, targets), strict=False):
-        logits = make()(torch.tensor([P + target[:-1]])).logits[0, 4:]
+        logits = make()(tiny.tensor([P + target[:-1]])).logits[0, 4:]
         expected = logits.log_softmax(-1)[range(len(target)), target].tolist()
         assert got.logprobs == pytest.approx(expected, abs=1e-3)
 
