@@ -153,3 +153,11 @@ def test_a_containers_cap_is_seen(tmp_path, monkeypatch, has_psutil, line, folde
     if not has_psutil:
         monkeypatch.setitem(sys.modules, "psutil", None)
     assert memory._available(CPU) == 250
+
+
+def test_what_other_programs_hold_of_a_gpu_is_not_available(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (3 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 6 * GIB)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 4 * GIB)
+    with pytest.raises(MemoryError, match=r"cuda has 5\.0 GiB"):
+        memory.check_memory("a cache", 6 * GIB, torch.device("cuda"))

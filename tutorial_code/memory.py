@@ -34,7 +34,9 @@ def check_memory(
 
 def _available(device: torch.device) -> int | None:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_allocated(device)
+        # Other programs may share the card. What torch has reserved and does not use is ours.
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
     if device.type not in ("cpu", "mps"):
         return None
     return min((*_room_in_machine(), *_room_in_container()), default=None)
