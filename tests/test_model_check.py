@@ -8,7 +8,7 @@ import tiny
 import torch
 from torch import nn
 
-from tutorial_code import attention_mask, check_model, fused_attention, generate
+from tutorial_code import attention_mask, check_model, fused_attention, generate, model_check
 
 SOURCE = """
 def rotate(x, positions):
@@ -217,6 +217,38 @@ def test_the_models_that_we_support_pass(tiny_model, family):
     report = check_model(tiny_model(family))
     assert report
     assert ("not tried with a cache" in repr(report)) == (family in tiny.UNCACHED)
+
+
+@pytest.mark.parametrize(
+    ("edits", "words"),
+    [
+        *(WRONG[slip] for slip in ("too few embeddings", "a short table", "table at -1")),
+        ({ROPE: "pass", EMBED: f"{EMBED} + self.table.weight[:32][positions]"}, "shorter"),
+    ],
+)
+def test_a_look_up_past_a_tables_end_leaves_the_device_usable(edits, words):
+    assert words in check_model(build(edits).to(tiny.DEVICE)).mistake
+    assert check_model(build(RIGHT["learnt positions"]).to(tiny.DEVICE))
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, ids: nn.functional.embedding(ids, table),
+        lambda table, ids: table[ids],
+        lambda table, ids: table.T[None, ..., ids],
+        lambda table, ids: table.index_select(0, ids),
+        lambda table, ids: torch.index_select(table, dim=0, index=ids),
+        lambda table, ids: table[:, 0].gather(0, ids),
+        lambda table, ids: torch.gather(table[:, 0], 0, ids),
+    ],
+)
+def test_a_look_up_is_checked_on_a_device_that_does_not_check_it(look_up):
+    table = torch.empty(5, 9, device="meta")
+    with model_check._LookUpsTriedOnCpu():
+        assert look_up(table, torch.tensor([0, 4])).is_meta
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+            look_up(table, torch.tensor([0, 5]))
 
 
 def test_real_models_pass(smol, gpt2):

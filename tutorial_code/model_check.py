@@ -7,6 +7,7 @@ thing to those before it, so the first that disagrees points at the mistake.
 import random
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .cache import DenseSlots, KVCache
 from .models.ready import on_protocol
@@ -63,7 +65,8 @@ def check_model(model: Any, *, tolerance: float | None = None) -> ModelReport:
     passed: list[str] = []
     for name, trial, likely in bench.trials():
         try:
-            trial()
+            with nullcontext() if bench.model.device.type == "cpu" else _LookUpsTriedOnCpu():
+                trial()
         except _Disagreement as found:
             seen, mistake, gap = found.seen, found.mistake or likely, found.gap
         except Exception as error:  # the user's code may raise anything
@@ -352,6 +355,36 @@ class _WatchedSlots(DenseSlots):
             raise _Disagreement(seen, "k and v must be [B, Hkv, T, D], with the heads second.")
         keys, values = super().write(layer, k, v)
         return self.cache.edit(keys, values) if self.cache.edit else (keys, values)
+
+
+class _LookUpsTriedOnCpu(TorchFunctionMode):
+    """Try each look-up on the CPU first, where an index past a table's end is an ordinary error.
+
+    On a GPU that error comes at some later line, and the process can never use the GPU again.
+    """
+
+    LOOK_UPS = (
+        *(torch.nn.functional.embedding, Tensor.__getitem__),
+        *(torch.index_select, Tensor.index_select, torch.gather, Tensor.gather),
+    )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in self.LOOK_UPS:
+            reading = {k: _on_cpu(v) for k, v in kwargs.items() if k not in ("max_norm", "out")}
+            func(*_on_cpu(args), **reading)
+        return func(*args, **kwargs)
+
+
+def _on_cpu(given: Any) -> Any:
+    """A copy of indices. Of a table only the shape matters, so one zero stands for all of it."""
+    if type(given) in (tuple, list):
+        return type(given)(map(_on_cpu, given))
+    if not isinstance(given, Tensor):
+        return given
+    if given.is_floating_point():
+        return torch.zeros((), device="cpu").expand(given.shape)
+    return given.cpu()
 
 
 def _describe(error: Exception) -> str:
