@@ -144,11 +144,15 @@ def _add_model_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--backend",
-        choices=["auto", "scratch", "transformers"],
+        choices=["auto", "scratch", "transformers", "numba"],
         default="auto",
         help="whose model code to run (default: ours where it supports the checkpoint)",
     )
-    add("--quantize", choices=["int8"], help="store the weights in 8 bits")
+    add(
+        "--quantize",
+        choices=["int8", "int4"],
+        help="store the weights in 8 bits, or with --backend numba in 4",
+    )
     add("--trust-remote-code", action="store_true", help="run code that comes with the checkpoint")
     add(
         "--batch-size",

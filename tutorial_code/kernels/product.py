@@ -71,13 +71,14 @@ def tile(
     # With many rows, memory would idle while the CPU works through a panel that it already has.
     # So each tile fetches its share of the next panel, a little at every step.
     panel_bytes = codes.strides[1]
-    ahead, pace = panel_bytes + panel_bytes * row // N, 2 * panel_bytes * rows // (N * K) + 1
+    ahead = panel_bytes + panel_bytes * row // N if rows > 2 else 256
+    pace = 2 * panel_bytes * rows // (N * K) + 1
 
     size = K if steps is None else GROUP  # floats need no groups
     for group in range(K // size):
         sums = registers(rows, panels)
         for pair in range(group * size // 2, (group + 1) * size // 2):  # as 4 bits come in pairs
-            if rows > 2:
+            if rows > 2 or steps is None:  # a row or two of codes has no time to spare for it
                 for p in range(panels):
                     prefetch(codes, (layer, panel + p * gap, 0, 0), ahead + pair * pace)
             for half in range(2):

@@ -1,0 +1,204 @@
+"""The kernels compute what transformers computes, and refuse by name what they cannot."""
+
+import copy
+import io
+import math
+import re
+import sys
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from kernel_models import SHAPES, all_logits, hf_model, on_kernels
+from numba import njit
+
+from tutorial_code import KVCache, decode_step, generate, load, reference_attention, score
+from tutorial_code.kernels import lanes, weights
+
+IDS = tiny.random_ids(tiny.CONTEXT)  # more than one span of keys
+FAMILIES = [family for family in tiny.SCRATCH if family != "gpt2"]
+
+
+def assert_close_to(reference, model):
+    with torch.no_grad():
+        expected = reference.cpu()(torch.tensor([IDS])).logits[0].log_softmax(-1)
+    got = all_logits(model, IDS).log_softmax(-1)
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers(tiny_model, family):
+    assert_close_to(tiny.hf_model(family), tiny_model(family, backend="numba", device="cpu"))
+
+
+@pytest.mark.parametrize("bits", [32, 16])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_matches_transformers(kernel_model, shape, bits):
+    assert_close_to(hf_model(shape, bits), kernel_model(shape, bits))
+
+
+def test_each_format_takes_the_bytes_that_it_should(kernel_model):
+    head, body = 64 * 128, 2 * (4 * 128 * 128 + 3 * 128 * 192)
+    expected = {32: (32, 32), 16: (16, 16), 8: (8.5, 8.5), 4: (5, 8.5)}
+    for bits, (in_body, in_head) in expected.items():
+        stored = sum(part.nbytes for part in kernel_model("round", bits).stored_weights())
+        assert 8 * stored == body * in_body + head * in_head
+
+
+def decoded(matrices, layer):
+    """The weight [M, K] that a quantised matrix stands for, worked out without the kernels."""
+
+    def by_output(panels):
+        return torch.from_numpy(panels[layer]).transpose(1, 2).flatten(0, 1)
+
+    def for_each_weight(panels):
+        return by_output(panels).view(torch.bfloat16).float().repeat_interleave(32, 1)
+
+    codes = by_output(matrices.codes)
+    if matrices.lows is None:
+        return codes * for_each_weight(matrices.steps)
+    codes = torch.stack([codes % 16, codes // 16], -1).flatten(1)
+    return codes * for_each_weight(matrices.steps) + for_each_weight(matrices.lows)
+
+
+@pytest.mark.parametrize(("bits", "most_error"), [(8, 0.007), (4, 0.09)])
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.no_grad()
+def test_a_quantised_model_is_the_model_of_its_rounded_weights(
+    kernel_model, shape, bits, most_error
+):
+    model, reference = kernel_model(shape, bits), hf_model(shape)
+    stored = model._weights
+
+    def replace(layers, rows, most_error):
+        for layer in layers:
+            M, K = layer.weight.shape
+            assert (rows[:M, :K] - layer.weight).norm() < most_error * layer.weight.norm()
+            layer.weight.copy_(rows[:M, :K])
+            rows = rows[M:]
+
+    replace([reference.lm_head], decoded(stored.head, 0), 0.007)
+    for number, block in enumerate(reference.model.layers):
+        a, mlp = block.self_attn, block.mlp
+        gate, up = decoded(stored.gate_up, number).chunk(2)
+        replace([a.q_proj, a.k_proj, a.v_proj], decoded(stored.qkv, number), most_error)
+        replace([a.o_proj], decoded(stored.out, number), most_error)
+        replace([mlp.gate_proj], gate, most_error)
+        replace([mlp.up_proj], up, most_error)
+        replace([mlp.down_proj], decoded(stored.down, number), most_error)
+    assert_close_to(reference, model)
+
+
+@pytest.mark.parametrize("value", [0.0, 0.375, -3e-30, 2.0**100])
+def test_a_group_of_equal_weights_survives(value):
+    groups = torch.full((1, 32), value)
+    codes, step = weights.round_to_8_bits(groups)
+    torch.testing.assert_close(codes * step, groups, rtol=0.01, atol=1e-30)
+    codes, step, low = weights.round_to_4_bits(groups, torch.ones(32))
+    torch.testing.assert_close(codes * step + low, groups, rtol=0.01, atol=0)
+
+
+def test_four_bits_take_most_care_of_the_weights_that_matter():
+    groups = torch.randn(2000, 32, generator=torch.Generator().manual_seed(0))
+
+    def errors(importance):
+        codes, step, low = weights.round_to_4_bits(groups, importance)
+        return (codes * step + low - groups).square().mean(0)
+
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    step = (high - low) / 15
+    by_range = (weights.nearest_codes(groups, step, low) * step + low - groups).square().mean()
+    even, uneven = errors(torch.ones(32)), errors(torch.tensor([100.0] + [1.0] * 31))
+    assert even.mean() < 0.93 * by_range and uneven[0] < even[0] / 4
+
+
+def test_exp_is_as_good_as_float32():
+    @njit
+    def apply(x):
+        y = np.empty_like(x)
+        for i in range(0, len(x), 16):
+            lanes.store(y, i, lanes.exp(lanes.load(x, i)))
+        return y
+
+    x = np.linspace(-87, 87, 16_000, dtype=np.float32)
+    np.testing.assert_allclose(apply(x), np.exp(x.astype(np.float64)), rtol=2e-7)
+    edges = apply(np.array([-np.inf, -88, np.nan, np.inf] * 4, np.float32))
+    assert edges[0] == edges[1] == 0 and np.isnan(edges[2]) and 1e37 < edges[3] < np.inf
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_a_nan_in_the_weights_is_an_error_and_not_a_text(tmp_path, quantize):
+    broken = hf_model("odd", 32 if quantize is None else 16)
+    broken.model.layers[0].self_attn.k_proj.weight.data[3, 5] = math.nan
+    broken.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="NaN"):
+        generate(load(tmp_path, backend="numba", quantize=quantize)[0], [IDS[:5]])
+
+
+def test_a_padded_batch_and_a_loop_of_your_own(kernel_model):
+    model, cache = kernel_model(), KVCache(3, 8)
+    ids = torch.tensor([[0, 0, 5, 6], [7, 0, 8, 0], [0, 0, 0, 0]])
+    positions = torch.tensor([[-1, -1, 0, 1], [0, -1, 1, -1], [-1, -1, -1, -1]])
+    logits = model(ids, positions, cache, keep=3)
+    assert cache.lengths == [2, 2, 0]
+    assert torch.equal(logits[0, 1:], all_logits(model, [5, 6]))
+    assert torch.equal(logits[1, 1], all_logits(model, [7, 8])[1])
+    assert not logits[positions[:, 1:] < 0].any()
+    for got, ids in zip(decode_step(model, cache, [9] * 3), ([5, 6], [7, 8], []), strict=True):
+        assert torch.equal(got, all_logits(model, [*ids, 9])[-1])
+
+
+def test_it_loads_under_another_default_dtype(tmp_path, kernel_model):
+    hf_model("odd").save_pretrained(tmp_path)
+    expected = score(kernel_model("odd", 4), [IDS[:3]], [IDS[3:9]])
+    torch.set_default_dtype(torch.float64)
+    try:
+        model, _ = load(tmp_path, backend="numba", quantize="int4")
+        assert score(model, [IDS[:3]], [IDS[3:9]])[0].logprobs == expected[0].logprobs
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "named"),
+    [
+        ("gpt2", {}, "model_type='gpt2'"),
+        ("gemma", {}, "model_type='gemma'"),
+        ("llama-dynamic", {}, "rope_type='dynamic'"),
+        ("llama", {"dtype": "bfloat16"}, "dtype=torch.bfloat16"),
+        ("llama", {"device": "cuda:1"}, "device=cuda:1"),
+        ("llama", {"pack": False}, "pack=False"),
+        ("llama", {"attention": reference_attention}, "attention="),
+    ],
+)
+def test_load_refuses_by_name(checkpoint, family, options, named):
+    with pytest.raises(ValueError, match=re.escape(f"backend='numba' does not support {named}")):
+        load(checkpoint(family), backend="numba", **options)
+
+
+def test_other_refusals(checkpoint, kernel_model):
+    with pytest.raises(ValueError, match="quantize='int4' needs backend='numba'"):
+        load(checkpoint("llama"), quantize="int4")
+    model = kernel_model()
+    with pytest.raises(ValueError, match="backend='numba' does not support window"):
+        generate(model, [[5]], window=8)
+    with pytest.raises(ValueError, match="backend='numba' does not support attention"):
+        model.attention = reference_attention
+    for action in (copy.deepcopy, lambda m: torch.save(m.state_dict(), io.BytesIO()), type(model).half):
+        with pytest.raises(RuntimeError, match="cannot be copied, saved or moved"):
+            action(model)
+
+
+def test_without_numba_the_error_names_the_line_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.delitem(sys.modules, "tutorial_code.kernels")
+    with pytest.raises(ImportError, match="pip install numba"):
+        load("no/such-model", backend="numba")
+
+
+def test_a_model_that_is_compiled_already_says_nothing(tmp_path, kernel_model, capsys):
+    kernel_model("odd", 16)
+    capsys.readouterr()
+    on_kernels(tmp_path, "long-heads", 16)
+    assert "Compiling" not in capsys.readouterr().err

@@ -1,0 +1,93 @@
+"""The kernels, compiled afresh for other CPUs and with every index checked."""
+
+import math
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.workloads import SMALL, text_ids
+from tutorial_code import load
+
+ROOT = Path(__file__).resolve().parents[2]
+# Every tile, every rest of a loop, windows and pages. It prints a hash of all the results.
+SCRIPT = """
+import hashlib, sys, tempfile, torch, tiny
+from tutorial_code import generate, generate_continuous
+from tutorial_code.kernels import compiling
+compiling.HAS_AVX512 |= "AVX-512's tiles" in sys.argv
+from kernel_models import SHAPES, on_kernels
+
+results = []
+for bits in map(int, sys.argv[1].split()):
+    for shape in SHAPES:
+        with tempfile.TemporaryDirectory() as folder:
+            model = on_kernels(folder, shape, bits)
+        prompts = [tiny.random_ids(n, n) for n in (1, 2, 3, 5, 8, 13, 21, 34, 87)]
+        options = {"max_new_tokens": list(range(1, 10)), "ignore_eos": True}
+        results += generate(model, prompts, **options)
+        results += generate_continuous(model, prompts, page_size=3, cache_tokens=99, **options)
+print(hashlib.sha256(repr(results).encode()).hexdigest())
+"""
+BUILDS = {
+    "generic": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
+    "AVX-512's tiles": {},  # on this CPU's own instructions, which may be narrower
+    "every index checked": {"NUMBA_BOUNDSCHECK": "1"},
+}
+if platform.machine() == "x86_64":
+    BUILDS["AVX2"] = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+
+
+def run(bits, name="native", package=ROOT, **environment):
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, (package, ROOT / "tests")))}
+    # One thread, since a helper that met a failed check would leave the leader waiting.
+    environment = os.environ | paths | {"OMP_NUM_THREADS": "1"} | environment
+    command = [sys.executable, "-P", "-c", SCRIPT, bits, name]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr.count("Compiling the kernels")
+
+
+@pytest.fixture(scope="module")
+def native():
+    return run("16 4")[0]  # 4 bits have a head in 8
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_every_build_gives_the_same_bits(tmp_path, native, name):
+    assert run("16 4", name, NUMBA_CACHE_DIR=str(tmp_path), **BUILDS[name]) == (native, 2)
+
+
+def test_the_machine_code_is_kept_until_any_kernel_changes(tmp_path):
+    no_caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "tutorial_code", tmp_path / "tutorial_code", ignore=no_caches)
+    result, notices = run("16", package=tmp_path)
+    assert notices == 1 and run("16", package=tmp_path) == (result, 0)
+
+    edited = tmp_path / "tutorial_code/kernels/rowwise.py"
+    edited.write_text(edited.read_text().replace("splat(1) + exp", "splat(2) + exp"))
+    other, notices = run("16", package=tmp_path)
+    assert notices == 1 and other != result
+
+
+def test_what_quantising_costs_the_real_model():
+    pieces = torch.tensor(text_ids()[: 3 * 513]).view(3, -1)
+
+    def logprobs(quantize):
+        model, _ = load(SMALL, backend="numba", quantize=quantize)
+        logits = model(pieces[:, :-1], torch.arange(512).expand(3, -1), keep=512)
+        return logits.flatten(0, 1).log_softmax(-1)
+
+    exact, targets = logprobs(None), pieces[:, 1:].flatten()
+    for quantize, most_rise, most_divergence in (("int8", 0.01, 0.002), ("int4", 0.19, 0.17)):
+        rounded = logprobs(quantize)
+        rise = math.exp(F.nll_loss(rounded, targets) - F.nll_loss(exact, targets)) - 1
+        divergence = F.kl_div(rounded, exact, reduction="batchmean", log_target=True)
+        print(f"{quantize}: perplexity {rise:+.2%}, KL divergence {divergence:.4f}")
+        assert rise <= most_rise and divergence <= most_divergence
