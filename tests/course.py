@@ -53,7 +53,9 @@ def right_answers(chapter):
     """The source of each answer in tests/right_answers, by its name."""
     path = ROOT / "tests/right_answers" / f"{topic(chapter)}.py"
     nodes = ast.parse(path.read_text(encoding="utf-8")).body
-    return {node.name: ast.unparse(node) for node in nodes if hasattr(node, "name")}
+    # A kernel cannot import inside itself, so each answer also gets the file's `from` lines.
+    imports = "".join(f"{ast.unparse(n)}\n" for n in nodes if isinstance(n, ast.ImportFrom))
+    return {node.name: imports + ast.unparse(node) for node in nodes if hasattr(node, "name")}
 
 
 def each(chapters):

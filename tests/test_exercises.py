@@ -28,6 +28,7 @@ ONLY_IN_SAVED_CHAPTERS = {
     "padding_bug": {"last_real_logits", "who_sees_whom"},
     "batch_shrinking": {"places_to_keep", "to_full_batch"},
     "stopping_and_streaming": {"forbid_early_stops", "unfinished_bytes"},
+    "speed": {"round_trip"},
 }
 
 

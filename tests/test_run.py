@@ -71,7 +71,10 @@ def test_the_first_start_installs_fetches_and_opens_chapter_0(machine, capsys):
     assert machine.run() == 0
     torch, packages = machine.installs
     assert torch == "-m pip install torch==2.13.0+cpu"
-    assert "torch==2.13.0+cpu transformers==5.27.1 -e .[notebooks,peft,llguidance,numba,dev]" in packages
+    assert (
+        "torch==2.13.0+cpu transformers==5.27.1 -e .[notebooks,peft,llguidance,numba,dev]"
+        in packages
+    )
     assert "download_missing_models" in machine.steps[-1]
     assert machine.started[:3] == [str(run.venv_python()), "-m", "classroom.lab"]
     assert "--ip=127.0.0.1" in machine.started

@@ -185,7 +185,11 @@ def test_other_refusals(checkpoint, kernel_model):
         generate(model, [[5]], window=8)
     with pytest.raises(ValueError, match="backend='numba' does not support attention"):
         model.attention = reference_attention
-    for action in (copy.deepcopy, lambda m: torch.save(m.state_dict(), io.BytesIO()), type(model).half):
+    for action in (
+        copy.deepcopy,
+        lambda m: torch.save(m.state_dict(), io.BytesIO()),
+        type(model).half,
+    ):
         with pytest.raises(RuntimeError, match="cannot be copied, saved or moved"):
             action(model)
 

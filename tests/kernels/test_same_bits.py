@@ -75,7 +75,9 @@ def test_greedy_speculation(kernel_model, letters, shape, bits, request_, drafte
     model, (prompts, own, shared) = kernel_model(shape, bits), request_
     shared["tokenizer"] = letters
     draft = {"lookup": None, "itself": model, "other": kernel_model("odd", 16)}[drafter]
-    guessed = generate_speculative(model, prompts, draft=draft, lookahead=lookahead, **own, **shared)
+    guessed = generate_speculative(
+        model, prompts, draft=draft, lookahead=lookahead, **own, **shared
+    )
     assert guessed == each_alone(model, prompts, own, shared)
 
 

@@ -9,13 +9,24 @@ from nbformat.v4 import new_code_cell, new_notebook
 from tests.course import PROJECT, ROOT, code_cells, each_driven_chapter, right_answers, tags
 from tutorial_code.teaching.execute import execute
 
+KERNELS = {f"my_{kind}_product" for kind in ("plain", "lane", "wide", "tile", "quantised")}
+# Compiled code cannot take notes. But Numba compiles at the first call, and a check's own copy of a
+# kernel is the one that has `boundscheck`.
+REPORT = """
+import gc
+print(*CALLED, *(
+    each.__name__ for each in gc.get_objects() if type(each).__name__ == "CPUDispatcher"
+    and each.signatures and not each.targetoptions.get("boundscheck")
+))
+"""
+
 
 def answered(stub, answers):
     """The stub's cell with a right answer, which notes when anything but a check calls it."""
     name = re.search(r"check\((\w+)\)\Z", stub)[1]
     tree = ast.parse(answers[name])
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef) and name not in KERNELS:
             node.body[:0] = ast.parse(f"if not CHECKING: CALLED.add({name!r})").body
     return f"import math, torch\n{ast.unparse(tree)}\ncheck({name})"
 
@@ -38,7 +49,7 @@ def test_right_answers_drive_the_chapter_and_any_cell_can_run_again(chapter):
     for original, cell in zip(originals, first, strict=True):
         checking = bool(tags(original) & {"exercise", "solution", "choice"})
         cells += [new_code_cell(f"CHECKING = {checking}"), cell]
-    report = new_code_cell("print(*CALLED)")
+    report = new_code_cell(REPORT)
     # Backwards, each cell meets whatever the cells after it have left behind.
     notebook = new_notebook(cells=[*cells, report, *reversed(again)])
     execute(notebook, chapter.parent)

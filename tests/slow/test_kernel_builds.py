@@ -35,13 +35,13 @@ for bits in map(int, sys.argv[1].split()):
         results += generate_continuous(model, prompts, page_size=3, cache_tokens=99, **options)
 print(hashlib.sha256(repr(results).encode()).hexdigest())
 """
+CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 BUILDS = {
     "generic": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
-    "AVX-512's tiles": {},  # on this CPU's own instructions, which may be narrower
-    "every index checked": {"NUMBA_BOUNDSCHECK": "1"},
+    "AVX-512's tiles": CHECKED,  # on this CPU's own instructions, which may be narrower
+    "AVX2": CHECKED | (AVX2 if platform.machine() == "x86_64" else {}),
 }
-if platform.machine() == "x86_64":
-    BUILDS["AVX2"] = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 
 
 def run(bits, name="native", package=ROOT, **environment):

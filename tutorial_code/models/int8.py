@@ -1,4 +1,4 @@
-"""Weights in 8 bits (chapter 7). The activations stay in floating point."""
+"""Weights in 8 bits. The activations stay in floating point."""
 
 import torch
 import torch.nn.functional as F

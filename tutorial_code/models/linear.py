@@ -1,4 +1,4 @@
-"""Faster linear layers for a CPU (chapter 7). All machine-specific code is in this file.
+"""Faster linear layers for a CPU. The default backend's machine-specific code is all here.
 
 A decode step reads every weight once, so its speed is set by how many bytes the weights take and
 how well the matrix library streams them. torch ships better kernels for that than `F.linear`, but

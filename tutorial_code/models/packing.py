@@ -1,4 +1,4 @@
-"""The layers of a packed model: faster on a CPU, and for inference only (chapter 7)."""
+"""The layers of a packed model: faster on a CPU, and for inference only."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -3,7 +3,7 @@
 from .diagrams import diagram
 from .figures import show
 from .labels import readable, text_width, token_label, token_labels
-from .machine import measured, median_seconds
+from .machine import measured, measured_notices, median_seconds
 from .plots import grid, next_token_bars, token_strip
 from .startup import start_chapter
 from .style import COLOURS, SERIES
@@ -18,6 +18,7 @@ __all__ = [
     "explore",
     "grid",
     "measured",
+    "measured_notices",
     "median_seconds",
     "next_token_bars",
     "readable",

@@ -1,9 +1,11 @@
 """Measure and print what differs from one machine to the next."""
 
 import html
+import io
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
 from typing import TypeVar
 
 from IPython.display import display
@@ -27,6 +29,14 @@ def measured(label: str, value: object) -> None:
         display({"text/plain": text, "text/html": markup}, raw=True)
     else:
         print(text)
+
+
+@contextmanager
+def measured_notices() -> Iterator[None]:
+    """Print a block's notices through `measured`. The kernels give one only on their first use."""
+    with redirect_stderr(io.StringIO()) as notices:
+        yield
+    measured("notices", notices.getvalue().strip() or "none")
 
 
 def median_seconds(

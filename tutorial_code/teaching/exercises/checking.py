@@ -34,14 +34,14 @@ class Attempt:
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name = name
-        self._function = function
+        self.function = function
         self.last_call = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Written down first, because the attempt may change its arguments.
         shown = [*map(_describe, args), *(f"{k}={_describe(v)}" for k, v in kwargs.items())]
         self.last_call = f"{self._name}({', '.join(shown)})"
-        return self._function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     def expect(
         self,

@@ -1,11 +1,89 @@
 """Checks for chapter 7."""
 
+from typing import Any
+
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from .checking import Attempt, Checks
 
 check = Checks()
+
+
+@check.exercise
+def least_seconds(attempt: Attempt) -> None:
+    model = {"weights": 100, "bytes_each": 4}
+    machine = {"bandwidth": 100, "rate": 200}
+    attempt.expect(
+        attempt(**model, tokens=1, **machine, overhead=0),
+        4.0,
+        slips={
+            "Reading and arithmetic happen at the same time, so take the larger.": 5.0,
+            "Each weight takes bytes_each bytes to read, and the slower part sets the time.": 1.0,
+        },
+    )
+    attempt.expect(
+        attempt(**model, tokens=10, **machine, overhead=0),
+        10.0,
+        slips={
+            "Each weight costs two FLOPs for a token: a multiplication and an addition.": 5.0,
+            "The weights are read once, however many tokens the call has.": 40.0,
+            "The arithmetic grows with the tokens.": 4.0,
+        },
+    )
+    attempt.expect(
+        attempt(**model, tokens=3, **machine, overhead=0.5),
+        4.5,
+        slips={
+            "The overhead comes on top of the rest.": 4.0,
+            "The overhead is paid once for the call, and not for each token.": 5.5,
+        },
+    )
+    attempt.expect(
+        attempt(weights=30, bytes_each=0.5, tokens=1, bandwidth=4, rate=80, overhead=2), 5.75
+    )
+    attempt.expect(
+        attempt(weights=30, bytes_each=0.5, tokens=7, bandwidth=4, rate=80, overhead=2), 7.25
+    )
+
+
+class _Stacks(TorchFunctionMode):
+    """Notes the two stacks of each `bmm`."""
+
+    def __init__(self) -> None:
+        self.seen: list[list[torch.Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [each for each in (*args, *(kwargs or {}).values()) if torch.is_tensor(each)]
+        if getattr(func, "__name__", "") in ("bmm", "matmul") and {t.ndim for t in tensors} == {3}:
+            self.seen.append(tensors)
+        return func(*args, **kwargs or {})
+
+
+@check.exercise
+def product_in_parts(attempt: Attempt) -> None:
+    for N, M, K, parts in ((2, 4, 3, 2), (1, 6, 2, 3), (3, 2, 4, 1)):
+        x, weight = torch.arange(1.0, N * K + 1).view(N, K), torch.randint(4, (M, K)).float()
+        with _Stacks() as stacks:
+            result = attempt(x, weight, parts)
+        by_output = weight @ x.T
+        attempt.expect(
+            result,
+            x @ weight.T,
+            slips={
+                "That is [M, N]. Transpose it.": by_output,
+                "`view` and `reshape` keep the numbers' order. Transpose.": by_output.view(N, M),
+            },
+        )
+        attempt.require(
+            len(stacks.seen) == 1 and len(stacks.seen[0][0]) == parts,
+            f"The result is right, but it should come from one torch.bmm, of stacks of {parts}.",
+        )
+        attempt.require(
+            any(stack.data_ptr() == weight.data_ptr() for stack in stacks.seen[0]),
+            "The result is right, but the weight was copied. Use `view`.",
+        )
 
 
 @check.exercise

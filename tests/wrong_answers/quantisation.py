@@ -1,0 +1,76 @@
+"""Typical wrong answers to chapter 15, each named `exercise__slip`."""
+
+import torch
+
+from tutorial_code.kernels.lanes import fma, load, load_nibbles, splat, store
+
+
+def _quantise(groups, steps, floor=1e-30, rounding=torch.round, dim=-1):
+    low, high = groups.aminmax(dim=dim, keepdim=True)
+    step = ((high - low) / steps).clamp(min=floor)
+    return rounding((groups - low) / step), step, low
+
+
+def quantise__one_step_too_many(groups, bits):
+    return _quantise(groups, 2**bits)
+
+
+def quantise__squares_the_bits(groups, bits):
+    return _quantise(groups, bits**2 - 1)
+
+
+def quantise__rounds_down(groups, bits):
+    return _quantise(groups, 2**bits - 1, rounding=torch.floor)
+
+
+def quantise__divides_by_zero(groups, bits):
+    return _quantise(groups, 2**bits - 1, floor=0)
+
+
+def quantise__has_a_floor_above_real_steps(groups, bits):
+    return _quantise(groups, 2**bits - 1, floor=1e-5)
+
+
+def quantise__assumes_two_dimensions(groups, bits):
+    return _quantise(groups, 2**bits - 1, dim=1)
+
+
+def pack__stays_in_floats(codes):
+    return codes[:, 0::2] + 16 * codes[:, 1::2]
+
+
+def pack__puts_the_even_input_above(codes):
+    return (16 * codes[:, 0::2] + codes[:, 1::2]).byte()
+
+
+def pack__pairs_the_two_halves(codes):
+    first, second = codes.chunk(2, 1)
+    return (first + 16 * second).byte()
+
+
+def quantised_product__adds_low_once(x, codes, steps, lows, y):
+    for p in range(len(codes)):
+        result = splat(0)
+        for g in range(len(x) // 32):
+            sums = splat(0)
+            for k in range(32 * g, 32 * g + 32):
+                sums = fma(load_nibbles(codes, (p, k // 2, 0), k % 2), splat(x[k]), sums)
+            result += fma(load(steps, (p, g, 0)), sums, load(lows, (p, g, 0)))
+        store(y, 16 * p, result)
+
+
+def quantised_product__carries_a_sum_into_the_next_group(x, codes, steps, lows, y):
+    for p in range(len(codes)):
+        result, sums = splat(0), splat(0)
+        for g in range(len(x) // 32):
+            for k in range(32 * g, 32 * g + 32):
+                sums = fma(load_nibbles(codes, (p, k // 2, 0), k % 2), splat(x[k]), sums)
+            result += load(steps, (p, g, 0)) * sums
+            result += load(lows, (p, g, 0)) * splat(x[32 * g : 32 * g + 32].sum())
+        store(y, 16 * p, result)
+
+
+def quantised_product__reads_a_byte_for_each_input(x, codes, steps, lows, y):
+    for p in range(len(codes)):
+        for k in range(len(x)):
+            store(y, 16 * p, load_nibbles(codes, (p, k, 0), 0))
