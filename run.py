@@ -162,7 +162,10 @@ def install_packages(build: str) -> None:
     say("installing transformers, JupyterLab and the test tools")
     # torch is named again so that no other package can swap it for a different build.
     if not pip_install(
-        torch, f"transformers=={TRANSFORMERS_VERSION}", "-e", ".[notebooks,peft,llguidance,numba,dev]"
+        torch,
+        f"transformers=={TRANSFORMERS_VERSION}",
+        "-e",
+        ".[notebooks,peft,llguidance,numba,dev]",
     ):
         raise SetupError("could not install the packages; the reason is above")
 

@@ -127,6 +127,24 @@ def test_exp_is_as_good_as_float32():
     assert edges[0] == edges[1] == 0 and np.isnan(edges[2]) and 1e37 < edges[3] < np.inf
 
 
+def test_lanes_refuse_numbers_that_are_not_neighbours():
+    first_lanes = njit(lambda array: lanes.total(lanes.load(array, (1, 0))))
+    table = np.ones((32, 32), np.float32)
+    assert first_lanes(table[::2]) == 16
+    with pytest.raises(ValueError, match="last dimension is contiguous"):
+        first_lanes(table[:, ::-1])
+
+
+def test_lanes_may_be_kept_in_a_list():
+    @njit
+    def add_up(count):
+        held = [lanes.splat(i) for i in range(count)]
+        held[0] += held[-1]
+        return lanes.total(held[0])
+
+    assert [add_up(count) for count in range(2, 30)] == [16 * n for n in range(1, 29)]
+
+
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_a_nan_in_the_weights_is_an_error_and_not_a_text(tmp_path, quantize):
     broken = hf_model("odd", 32 if quantize is None else 16)

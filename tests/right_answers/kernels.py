@@ -33,8 +33,8 @@ def my_wide_product(x, panels, y):
 
 
 def my_tile_product(x, panels, y):
-    for four in range(len(x) // 4):
-        for p in range(len(panels)):
+    for p in range(len(panels) - 1, -1, -1):
+        for four in range(len(x) // 4):
             sums = registers(2, 2)
             for k in range(x.shape[1]):
                 for i in range(4):

@@ -12,7 +12,7 @@ def my_quantise(groups, bits):
     return ((groups - low) / step + 0.5).to(torch.uint8), step, low
 
 
-def my_pack(codes):
+def my_pair_up(codes):
     even, odd = codes.byte().unflatten(1, (-1, 2)).unbind(-1)
     return odd << 4 | even
 

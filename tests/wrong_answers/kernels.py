@@ -81,3 +81,14 @@ def tile_product__always_reads_the_first_four(x, panels, y):
                     sums[n, 0] = fma(load(panels, (p, k, 0)), splat(x[n, k]), sums[n, 0])
             for n in range(4):
                 store(y, (first + n, 16 * p), sums[n, 0])
+
+
+def tile_product__reads_every_panel_for_each_four(x, panels, y):
+    for first in range(0, len(x), 4):
+        for p in range(len(panels)):
+            sums = [splat(0) for _ in range(4)]
+            for k in range(x.shape[1]):
+                for n in range(4):
+                    sums[n] = fma(load(panels, (p, k, 0)), splat(x[first + n, k]), sums[n])
+            for n in range(4):
+                store(y, (first + n, 16 * p), sums[n])

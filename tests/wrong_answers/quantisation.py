@@ -35,15 +35,15 @@ def quantise__assumes_two_dimensions(groups, bits):
     return _quantise(groups, 2**bits - 1, dim=1)
 
 
-def pack__stays_in_floats(codes):
+def pair_up__stays_in_floats(codes):
     return codes[:, 0::2] + 16 * codes[:, 1::2]
 
 
-def pack__puts_the_even_input_above(codes):
+def pair_up__puts_the_even_input_above(codes):
     return (16 * codes[:, 0::2] + codes[:, 1::2]).byte()
 
 
-def pack__pairs_the_two_halves(codes):
+def pair_up__pairs_the_two_halves(codes):
     first, second = codes.chunk(2, 1)
     return (first + 16 * second).byte()
 
@@ -74,3 +74,12 @@ def quantised_product__reads_a_byte_for_each_input(x, codes, steps, lows, y):
     for p in range(len(codes)):
         for k in range(len(x)):
             store(y, 16 * p, load_nibbles(codes, (p, k, 0), 0))
+
+
+def quantise__overwrites_the_weights(groups, bits):
+    codes, step, low = _quantise(groups, 2**bits - 1)
+    return groups.copy_(codes), step, low
+
+
+def pair_up__shifts_floats(codes):
+    return (codes[:, 0::2] + (codes[:, 1::2] << 4)).byte()

@@ -64,7 +64,7 @@ def dot_features(
 
 
 @kernel
-def softmax(scores: Array, S: int, scale: float) -> None:
+def softmax(scores: Array, S: int, scale: np.float32) -> None:
     """Of the first S scores times `scale`, in place."""
     end = S + -S % LANES
     for s in range(S, end):

@@ -21,6 +21,7 @@ LANES = 16
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
+_STORED = ir.LiteralStructType([_FLOATS], packed=True)
 
 
 class Lanes(types.Type):
@@ -28,7 +29,23 @@ class Lanes(types.Type):
 
 
 _lanes = Lanes("lanes")
-register_model(Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+@register_model(Lanes)
+class _InMemory(models.PrimitiveModel):
+    """In a list or an array, lanes may lie at any address. LLVM would assume a multiple of 64."""
+
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+    def get_data_type(self) -> Any:
+        return _STORED
+
+    def as_data(self, builder: Any, value: Any) -> Any:
+        return builder.insert_value(_STORED(None), value, 0)
+
+    def from_data(self, builder: Any, value: Any) -> Any:
+        return builder.extract_value(value, 0)
 
 
 @intrinsic
@@ -83,7 +100,7 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, as one instruction and with one rounding: a fused multiply-add."""
+    """a * b + c, with one rounding and not two: a fused multiply-add."""
     signature = _lanes(_lanes, _lanes, _lanes)
     return signature, lambda _, builder, __, values: _call(builder, "fma", *values)
 
@@ -142,11 +159,11 @@ def registers(_: Any, rows: Any, columns: Any) -> Any:
     kind, shape = types.Array(_lanes, 2, "C"), [rows.literal_value, columns.literal_value]
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        cells = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, math.prod(shape)), zfill=True)
+        cells = cgutils.alloca_once(builder, ir.ArrayType(_STORED, math.prod(shape)), zfill=True)
         table, size = context.make_array(kind)(context, builder), cgutils.intp_t
         context.populate_array(
             table,
-            data=builder.bitcast(cells, _FLOATS.as_pointer()),
+            data=builder.bitcast(cells, _STORED.as_pointer()),
             shape=[size(length) for length in shape],
             strides=[size(shape[1] * LANES * 4), size(LANES * 4)],
             itemsize=size(LANES * 4),
@@ -195,11 +212,16 @@ def _pointer(context: Any, builder: Any, signature: Any, values: Any, count: int
     is_tuple = isinstance(index_kind, types.BaseTuple)
     parts = cgutils.unpack_tuple(builder, index) if is_tuple else [index]
     kinds = list(index_kind) if is_tuple else [index_kind]
-    if kind.layout != "C" or len(parts) != kind.ndim:
-        raise TypeError(f"lanes need a contiguous array and an index for each dimension: {kind}")
+    if len(parts) != kind.ndim:
+        raise TypeError(f"lanes need an index for each dimension of {kind}")
     first = [context.cast(builder, *pair, types.intp) for pair in zip(parts, kinds, strict=True)]
     last = [*first[:-1], builder.add(first[-1], cgutils.intp_t(count - 1))]
     array, check = context.make_array(kind)(context, builder, array), context.enable_boundscheck
+    if kind.layout != "C":  # then only the array itself knows whether these are neighbours
+        stride = builder.extract_value(array.strides, kind.ndim - 1)
+        with cgutils.if_unlikely(builder, builder.icmp_signed("!=", stride, array.itemsize)):
+            problem = ("lanes need an array whose last dimension is contiguous",)
+            context.call_conv.return_user_exc(builder, ValueError, problem)
     cgutils.get_item_pointer(context, builder, kind, array, last, boundscheck=check)
     pointer = cgutils.get_item_pointer(context, builder, kind, array, first, boundscheck=check)
     vector = ir.VectorType(context.get_data_type(kind.dtype), count)

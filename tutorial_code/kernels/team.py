@@ -11,7 +11,7 @@ These are plain Python threads, and the kernels let go of the interpreter's lock
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -78,7 +78,7 @@ class Helpers:
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def call(self, tasks: list[Callable[[], None]]) -> None:
+    def call(self, tasks: Sequence[Callable[[], None]]) -> None:
         for _ in range(len(tasks) - len(self._threads)):
             thread = threading.Thread(target=self._serve, name="kernel helper", daemon=True)
             thread.start()

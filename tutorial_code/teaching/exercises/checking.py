@@ -133,11 +133,12 @@ class Checks:
             with torch.random.fork_rng(devices=[]):  # later cells draw as if no check had run
                 torch.default_generator.manual_seed(0)
                 self.exercises[exercise](attempt)
-        except NotImplementedError:
-            return Verdict("untouched", f"{name}: not written yet. Fill it in and run this cell.")
         except WrongAnswer as error:
             problem = str(error)
         except Exception as error:
+            if _is_from_a_stub(error):
+                advice = "not written yet. Fill it in and run this cell."
+                return Verdict("untouched", f"{name}: {advice}")
             problem = f"there was an error, {type(error).__name__}: {error}{_where(error)}"
             if isinstance(error, NameError):
                 problem += "\nIf an earlier cell defines that name, run the cells above this one."
@@ -145,6 +146,12 @@ class Checks:
             return Verdict("right", f"✓ {name} is right.")
         report = textwrap.indent(f"For {attempt.last_call}\n{problem}", "  ")
         return Verdict("wrong", f"✗ {name} is not right yet.\n{report}")
+
+
+def _is_from_a_stub(error: Exception) -> bool:
+    """torch raises NotImplementedError too, with a reason, as for `<<` on floats."""
+    is_the_readers = not str(error) or "raise NotImplementedError" in _where(error)
+    return isinstance(error, NotImplementedError) and is_the_readers
 
 
 def _name(function: object) -> str:

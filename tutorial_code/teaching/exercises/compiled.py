@@ -15,9 +15,24 @@ from .checking import Attempt, WrongAnswer
 Array = np.ndarray[Any, Any]
 
 
+# What Numba's errors mean, in the exercises' own words. The first that matches is taken.
+_MEANINGS = {
+    r"array\(lanes": "A table from `registers` takes two indices, as in sums[0, 2].",
+    r"intrinsic registers": "The sizes of `registers` must be two numbers written in the code.",
+    r"(cast|unify).*lanes|\(lanes, (float|int)|\d\d, lanes\)": "A single number stands where 16 "
+    "lanes are needed. Use `splat(number)`, and start a sum of lanes at `splat(0)`.",
+    r"an index for each dimension": "`load` and `store` need an index for each of the array's "
+    "dimensions, as a tuple if there are several.",
+    r"scipy|matmul": "Write the loops yourself, with no `@` or `dot`.",
+}
+
+
 def compile_safely(attempt: Attempt) -> Callable[..., Any]:
     """From now on `attempt` runs compiled, with each index checked. Returns the plain function."""
-    plain = getattr(attempt.function, "py_func", attempt.function)
+    plain = attempt.function
+    attempt.require(
+        not hasattr(plain, "py_func"), "Leave `njit` out. The chapter applies it later."
+    )
     compiled = njit(boundscheck=True)(plain)
 
     def run(*arguments: Any) -> Any:
@@ -25,10 +40,10 @@ def compile_safely(attempt: Attempt) -> Callable[..., Any]:
             return compiled(*arguments)
         except IndexError:
             raise WrongAnswer(
-                "it went past the end of an array. `load` and `store` take 16 numbers, from the "
-                "index on, and arrays of several dimensions take a tuple."
+                "an index went past the end of an array. Are the indices in the right order, and "
+                "do the sizes come from the arguments, and not from the chapter's M and K?"
             ) from None
-        except (NumbaError, TypeError) as error:
+        except (NumbaError, TypeError, ImportError) as error:
             raise WrongAnswer(f"Numba could not compile it.\n{_gist(str(error))}") from None
 
     attempt.function = run
@@ -36,13 +51,22 @@ def compile_safely(attempt: Attempt) -> Callable[..., Any]:
 
 
 def _gist(message: str) -> str:
-    """Numba's first lines, and the line of the reader's cell, without its notes on itself."""
+    """The cause, and the line of the reader's cell if Numba names it, without its own notes."""
     lines = [line.strip() for line in re.sub(r"\x1b\[\d*m", "", message).splitlines()]
     said = [line for line in lines if line and not line.startswith(("Failed in", "During:"))]
-    causes = [line for line in said if re.match(r"\w*Error: ", line)]
-    at = [f"It arose at: {said[i - 1]}" for i, line in enumerate(said) if i and line == "^"]
-    first = said[:2] if said[0].endswith(":") and len(said) > 1 else said[:1]
-    return "\n".join(dict.fromkeys([*first, *causes[:1], *at[:1]]))
+    at = [f"It arose near: {said[i - 1]}" for i, line in enumerate(said) if i and line == "^"]
+    meant = (text for pattern, text in _MEANINGS.items() if re.search(pattern, message))
+    return "\n".join([next(meant, " ".join(said[: 1 + said[0].endswith(":")])), *at[:1]])
+
+
+def require_written(attempt: Attempt, y: Array, unwritten: float) -> None:
+    missing = np.argwhere(y == unwritten)
+    attempt.require(len(missing) < y.size, "Nothing was written to y. Put the results there.")
+    if len(missing):
+        raise WrongAnswer(
+            f"{len(missing)} outputs were never written, such as y{missing[0].tolist()}. Does each "
+            "go to its own place? With panels, those of panel p start at 16 * p."
+        )
 
 
 def loads_of(plain: Any, *arguments: Array) -> list[tuple[int, ...]] | None:
@@ -54,7 +78,7 @@ def loads_of(plain: Any, *arguments: Array) -> list[tuple[int, ...]] | None:
 
     def load(array: Array, index: Any) -> Array:
         if np.shares_memory(array, watched):
-            offset = array[index, ...] if np.isscalar(index) else array[(*index, ...)]
+            offset = array[(*np.atleast_1d(index), ...)]
             start = (offset.ctypes.data - watched.ctypes.data) // watched.itemsize
             seen.append(tuple(map(int, np.unravel_index(start, watched.shape))))
         return np.zeros(LANES)

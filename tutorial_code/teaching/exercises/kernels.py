@@ -1,12 +1,14 @@
 """Checks for chapter 14."""
 
+from itertools import groupby
+
 import numpy as np
 import torch
 
 from ...kernels.lanes import LANES
 from ...kernels.weights import as_array, to_panels
 from .checking import Attempt, Checks
-from .compiled import Array, compile_safely, loads_of
+from .compiled import Array, compile_safely, loads_of, require_written
 
 check = Checks()
 
@@ -17,30 +19,30 @@ def _run(attempt: Attempt, x: torch.Tensor, weight: Array, M: int) -> torch.Tens
     y = np.full((*x.shape[:-1], M), _UNWRITTEN, np.float32)
     name = attempt.last_call.partition("(")[0]
     try:
-        returned = attempt(x.numpy().copy(), weight, y)
+        attempt(x.numpy().copy(), weight, y)
     finally:  # the numbers are random, so the shapes say more
         shapes = (f"{list(array.shape)}" for array in (x, weight, y))
         attempt.last_call = "{}(x {}, weights {}, y {})".format(name, *shapes)
-    untouched = int((y == _UNWRITTEN).sum())
-    attempt.require(returned is None or not untouched, "Write the result into y. Return nothing.")
-    attempt.require(not untouched, f"{untouched} of the {y.size} outputs in y were never written.")
+    require_written(attempt, y, _UNWRITTEN)
     return torch.from_numpy(y)
 
 
 def _expect_product(attempt: Attempt, y: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
     exact = x @ w.T
-    last_only = x[..., -1:] * w[:, -1]
+    is_off = ~torch.isclose(y, exact, atol=1e-4, rtol=0)
+    at = tuple(is_off.nonzero()[0].tolist()) if is_off.any() else (0,) * y.ndim
+    slips = {
+        "y may hold anything at the start. Begin each sum at 0.": exact + _UNWRITTEN,
+        "Only the last input counts. Add each product to the sum so far.": x[..., -1:] * w[:, -1],
+    }
     attempt.expect(
-        y,
-        exact,
-        what="y",
-        slips={
-            "y may hold anything at the start. Begin each sum at 0.": exact + _UNWRITTEN,
-            "Only the last input counts. Add each product to the sum so far.": last_only,
-            "The sums run on from one output to the next. Start each at 0.": exact.cumsum(-1),
-        },
+        round(float(y[at]), 4),
+        round(float(exact[at]), 4),
+        what=f"y{list(at)}",
+        tolerance=1e-3,
+        slips={advice: float(result[at]) for advice, result in slips.items()},
         hint="Each output is the sum, over all inputs k, of its weight for k times input k. "
-        "Do all sums start at 0, and does each go to its own place in y?",
+        "Does every sum start afresh at 0, and read the right weights and the right inputs?",
     )
 
 
@@ -104,6 +106,12 @@ def tile_product(attempt: Attempt) -> None:
     loads = loads_of(plain, np.zeros((4, 3)), np.zeros((1, 3, LANES)), np.zeros((4, LANES)))
     attempt.require(
         loads is None or [k for _, k, _ in loads] == sorted(k for _, k, _ in loads),
-        "y is right, but each row goes through the panel by itself. Use input k's weights for "
-        "all four rows before you go on to the next k.",
+        "y is right, but each token goes through the panel by itself. Use input k's weights for "
+        "all four tokens before you go on to the next k.",
+    )
+    loads = loads_of(plain, np.zeros((8, 3)), np.zeros((2, 3, LANES)), np.zeros((8, 2 * LANES)))
+    attempt.require(
+        loads is None or len(list(groupby(panel for panel, *_ in loads))) <= 2,
+        "y is right, but every four tokens read all of the panels again. Finish one panel for all "
+        "tokens before you go on to the next.",
     )

@@ -6,13 +6,14 @@ import torch
 from ...kernels.lanes import LANES
 from ...kernels.weights import GROUP, pack_nibbles, to_panels
 from .checking import Attempt, Checks
-from .compiled import compile_safely
+from .compiled import compile_safely, require_written
 
 check = Checks()
 
 
 def _three(attempt: Attempt, groups: torch.Tensor, bits: int) -> list[torch.Tensor]:
-    result = attempt(groups.clone(), bits)
+    result = attempt(given := groups.clone(), bits)
+    attempt.require(torch.equal(given, groups), "Leave `groups` unchanged: it is the model's own.")
     is_three = isinstance(result, tuple | list) and len(result) == 3
     attempt.require(
         is_three and all(map(torch.is_tensor, result)), "Return three tensors: codes, step, low."
@@ -23,14 +24,14 @@ def _three(attempt: Attempt, groups: torch.Tensor, bits: int) -> list[torch.Tens
 @check.exercise
 def quantise(attempt: Attempt) -> None:
     codes, step, low = _three(attempt, torch.tensor([[1.0, 2.8, 5.4, 7.0]]), 2)
-    keep = "Use dim=-1 and keepdim=True."
+    keep = "Return codes, step and low, in that order. Both of the last two are [..., 1]."
     attempt.expect(low, torch.tensor([[1.0]]), what="low", hint=keep)
     attempt.expect(
         step,
         torch.tensor([[2.0]]),
         what="step",
         slips={"Four marks have three steps between them.": torch.tensor([[1.5]])},
-        hint=keep,
+        hint=f"The ruler has 2**bits marks, from the lowest weight to the highest. {keep}",
     )
     attempt.expect(
         codes,
@@ -54,7 +55,13 @@ def quantise(attempt: Attempt) -> None:
 
     codes, *_ = _three(attempt, torch.tensor([[0.0, 0.0006, 0.001]]), 8)
     small = "Real weights are small. A floor under the step must be far smaller, such as 1e-30."
-    attempt.expect(codes, torch.tensor([[0.0, 153, 255]]), what="codes", hint=small)
+    attempt.expect(
+        codes,
+        torch.tensor([[0.0, 153, 255]]),
+        what="codes",
+        hint=small,
+        slips={"int8 ends at 127. Use uint8, or floats.": torch.tensor([[0.0, -103, -1]])},
+    )
 
     codes, step, low = _three(attempt, torch.full((1, 3), 2.0), 4)
     zero = "This group's step is 0, and 0 / 0 is NaN. Keep the step above 0."
@@ -64,7 +71,7 @@ def quantise(attempt: Attempt) -> None:
 
 
 @check.exercise
-def pack(attempt: Attempt) -> None:
+def pair_up(attempt: Attempt) -> None:
     for codes in (torch.tensor([[3.0, 10, 15, 15]]), torch.randint(16, (3, 6)).float()):
         packed = attempt(codes.clone())
         is_bytes = getattr(packed, "dtype", None) == torch.uint8
@@ -82,21 +89,22 @@ def pack(attempt: Attempt) -> None:
         )
 
 
+# Panels, groups, whether steps and lows count, and a hint. Each case adds one thing to the last, so
+# that the first to fail names the slip.
+_PRODUCTS = [
+    (1, 1, False, False, "Steps are 1 and lows 0 here. Input k is in half k % 2 of byte k // 2."),
+    (1, 1, True, False, "The codes are right. Multiply their sum by the 16 steps, from `load`."),
+    (1, 1, True, True, "Codes and steps are right. Add the 16 lows times the sum of x."),
+    (1, 3, True, True, "One group is right. Does each start its sums at 0, and add to the result?"),
+    (3, 2, True, True, "One panel is right. Does each start at 0, and use its own steps and lows?"),
+]
+
+
 @check.exercise
 def quantised_product(attempt: Attempt) -> None:
     compile_safely(attempt)
     name = attempt.last_call
-    # Each case adds one thing, so that the first to fail names the slip.
-    for P, groups, has_step, has_low, hint in (
-        (1, 1, False, False, "Every step is 1 and every low is 0 here, so look at the codes. "
-         "Input k is in byte k // 2, and in half k % 2 of it."),
-        (1, 1, True, False, "The codes are right. Multiply the group's sum by its step."),
-        (1, 1, True, True, "Codes and step are right. Add low times the sum of the group's x."),
-        (1, 3, True, True, "One group is right. Does each group start both its sums at 0, "
-         "read its own 32 inputs, and add to the result of the groups before it?"),
-        (3, 2, True, True, "One panel is right. Does each panel start at 0, use its own steps and "
-         "lows, and go to its own place in y?"),
-    ):  # fmt: skip
+    for P, groups, has_step, has_low, hint in _PRODUCTS:
         M, K = P * LANES, groups * GROUP
         x, codes = torch.randint(-4, 5, (K,)).float(), torch.randint(16, (M, groups, GROUP))
         step = torch.randint(1, 9, (M, groups)) / 4 if has_step else torch.ones(M, groups)
@@ -108,6 +116,6 @@ def quantised_product(attempt: Attempt) -> None:
             attempt(x.numpy().copy(), *stored, y)
         finally:
             attempt.last_call = f"{name}(x [{K}], codes {list(stored[0].shape)}, ..., y [{M}])"
-        attempt.require((y != 7777).all(), "Some outputs were never written. Store them in y.")
+        require_written(attempt, y, 7777.0)
         slips = {"y may hold anything at the start. Begin each sum at 0.": weight @ x + 7777}
         attempt.expect(torch.from_numpy(y), weight @ x, what="y", hint=hint, slips=slips)
