@@ -28,7 +28,7 @@ def least_seconds(attempt: Attempt) -> None:
         10.0,
         slips={
             "Each weight costs two FLOPs for a token: a multiplication and an addition.": 5.0,
-            "The weights are read once, however many tokens the call has.": 40.0,
+            "Only the reading depends on bytes_each, and only the arithmetic on the tokens.": 40.0,
             "The arithmetic grows with the tokens.": 4.0,
         },
     )
@@ -75,10 +75,15 @@ def product_in_parts(attempt: Attempt) -> None:
                 "That is [M, N]. Transpose it.": by_output,
                 "`view` and `reshape` keep the numbers' order. Transpose.": by_output.view(N, M),
             },
+            hint="To swap two dimensions, transpose. `view` and `reshape` would mix them up.",
         )
         attempt.require(
             len(stacks.seen) == 1 and len(stacks.seen[0][0]) == parts,
             f"The result is right, but it should come from one torch.bmm, of stacks of {parts}.",
+        )
+        attempt.require(
+            any(stack.numel() == weight.numel() for stack in stacks.seen[0]),
+            "The result is right, but each part should get only its own share of the weight.",
         )
         attempt.require(
             any(stack.data_ptr() == weight.data_ptr() for stack in stacks.seen[0]),
