@@ -12,8 +12,10 @@ import tiny
 import torch
 from kernel_models import SHAPES, all_logits, hf_model, on_kernels
 from numba import njit
+from peft import LoraConfig, get_peft_model
 
 from tutorial_code import KVCache, decode_step, generate, load, reference_attention, score
+from tutorial_code.cli import main
 from tutorial_code.kernels import lanes, weights
 
 IDS = tiny.random_ids(tiny.CONTEXT)  # more than one span of keys
@@ -165,6 +167,22 @@ def test_a_padded_batch_and_a_loop_of_your_own(kernel_model):
     assert not logits[positions[:, 1:] < 0].any()
     for got, ids in zip(decode_step(model, cache, [9] * 3), ([5, 6], [7, 8], []), strict=True):
         assert torch.equal(got, all_logits(model, [*ids, 9])[-1])
+
+
+def test_an_adapter_is_merged(tmp_path, checkpoint):
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = get_peft_model(tiny.hf_model(), config)
+    adapted.save_pretrained(tmp_path)
+    assert_close_to(adapted, load(checkpoint("llama"), adapter=tmp_path, backend="numba")[0])
+
+
+def test_the_command_line(tmp_path, letters, capsys):
+    model = on_kernels(tmp_path, "odd", 4)
+    letters.save_pretrained(tmp_path)
+    flags = ["--backend", "numba", "--quantize", "int4", "--prompt", "abc", "--max-new-tokens", "9"]
+    assert main(["--hf-model", str(tmp_path), *flags]) == 0
+    [expected] = generate(model, "abc", tokenizer=letters, max_new_tokens=9)
+    assert expected.text.strip() and expected.text.strip() in capsys.readouterr().out
 
 
 def test_it_loads_under_another_default_dtype(tmp_path, kernel_model):

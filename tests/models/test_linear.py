@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from tutorial_code import generate, load, prefill
 from tutorial_code.cli.arguments import build_parser
+from tutorial_code.kernels.reading import BITS
 from tutorial_code.models import linear
 from tutorial_code.models.int8 import Int8Linear, dequantize_int8, quantize_int8
 from tutorial_code.models.packing import PackedLinear, fast_linear, replace_layers
@@ -100,7 +101,7 @@ def test_a_quantisation_format_is_one_entry_in_a_table(checkpoint, monkeypatch):
     def rounded_kernel(weight, bias):
         return lambda x: F.linear(x, weight.round(decimals=1), bias)
 
-    with pytest.raises(ValueError, match=r"quantize must be one of \[None, 'int8'\]"):
+    with pytest.raises(ValueError, match=r"quantize must be one of \[None, 'int8', 'int4'\]"):
         load(checkpoint("llama"), quantize="tenths")
     monkeypatch.setitem(linear.FORMATS, "tenths", linear.Format(Rounded, rounded_kernel))
     packed, plain = (
@@ -114,7 +115,7 @@ def test_a_quantisation_format_is_one_entry_in_a_table(checkpoint, monkeypatch):
 
 def test_the_command_line_offers_every_format():
     """It cannot import the table, since it answers `--help` without torch."""
-    assert f"--quantize {{{','.join(linear.FORMATS)}}}" in build_parser().format_usage()
+    assert f"--quantize {{{','.join(linear.FORMATS | BITS)}}}" in build_parser().format_usage()
 
 
 def test_the_default_path_is_the_fast_one(smol, gpt2):

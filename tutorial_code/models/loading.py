@@ -37,8 +37,6 @@ _OURS: dict[str, type[Llama] | type[GPT2]] = {
     "qwen3": Llama,
     "gpt2": GPT2,
 }
-BACKENDS = ["auto", "scratch", "transformers", "numba"]
-QUANTIZED = [*FORMATS, "int4"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # If transformers finds no tokenizer, one of these shows that there was meant to be one.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
@@ -81,8 +79,8 @@ def load(
     """
     for name, value, allowed in (
         ("dtype", next((name for name in _DTYPES if _DTYPES[name] == dtype), dtype), [*_DTYPES]),
-        ("backend", backend, BACKENDS),
-        ("quantize", quantize, [None, *QUANTIZED]),
+        ("backend", backend, ["auto", "scratch", "transformers", "numba"]),
+        ("quantize", quantize, [None, *FORMATS, "int4"]),
     ):
         if value not in allowed:
             raise ValueError(f"{name} must be one of {allowed}, got {value!r}")
