@@ -69,7 +69,9 @@ class GroupedCache(BaseCache):
         group, index = self._homes[row]
         if tokens > group.capacity:
             if tokens > self._limit:
-                raise ValueError(f"the cache is full: {tokens} slots needed, of {self._limit}")
+                raise ValueError(
+                    f"the cache is full: {tokens} slots needed, capacity={self._limit}"
+                )
             capacity = self._with_spare(tokens)
             self._check_memory(len(group.lengths) * (capacity - group.capacity))
             group.grow(capacity)

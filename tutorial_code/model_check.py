@@ -62,6 +62,8 @@ def check_model(model: Any, *, tolerance: float | None = None) -> ModelReport:
             0.0002 in float32, and far more in 16 bits.
     """
     bench = _Bench(model, tolerance)
+    if bench.model.is_ours and bench.model.runs_unpadded:
+        raise ValueError("check_model watches cache.update, which backend='numba' never calls")
     passed: list[str] = []
     for name, trial, likely in bench.trials():
         try:

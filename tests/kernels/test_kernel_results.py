@@ -14,7 +14,15 @@ from kernel_models import SHAPES, all_logits, hf_model, on_kernels
 from numba import njit
 from peft import LoraConfig, get_peft_model
 
-from tutorial_code import KVCache, decode_step, generate, load, reference_attention, score
+from tutorial_code import (
+    KVCache,
+    check_model,
+    decode_step,
+    generate,
+    load,
+    reference_attention,
+    score,
+)
 from tutorial_code.cli import main
 from tutorial_code.kernels import lanes, weights
 
@@ -219,6 +227,8 @@ def test_other_refusals(checkpoint, kernel_model):
     model = kernel_model()
     with pytest.raises(ValueError, match="backend='numba' does not support window"):
         generate(model, [[5]], window=8)
+    with pytest.raises(ValueError, match="which backend='numba' never calls"):
+        check_model(model)
     with pytest.raises(ValueError, match="backend='numba' does not support attention"):
         model.attention = reference_attention
     for action in (
