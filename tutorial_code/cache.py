@@ -205,6 +205,10 @@ class KVCache(BaseCache):
                 store[layer] = new
         self.capacity = capacity
 
+    def require_slots(self, tokens: int) -> None:
+        if tokens > self.capacity:
+            raise ValueError(f"the cache is full: {tokens} slots needed, capacity={self.capacity}")
+
     def copy_row(self, row: int, source: "KVCache", source_row: int) -> None:
         """Make one of our rows a copy of a row of another cache."""
         used = source.lengths[source_row]
@@ -267,10 +271,7 @@ class DenseSlots(Slots):
     def __init__(self, cache: KVCache, rows: Sequence[int], positions: Tensor) -> None:
         super().__init__(cache, rows, positions)
         self.capacity = cache.capacity
-        if self.end > self.capacity:
-            raise ValueError(
-                f"the cache is full: {self.end} slots needed, capacity={self.capacity}"
-            )
+        cache.require_slots(self.end)
         self._kind_checked = False
         self._all_rows = self.rows == list(range(len(cache.lengths)))
         if self.has_pads or not self._all_rows:

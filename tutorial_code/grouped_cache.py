@@ -65,13 +65,9 @@ class GroupedCache(BaseCache):
         return group.slots_for(indices, positions)
 
     def make_room(self, row: int, tokens: int) -> Home:
-        """Grow a row's group, if it has too few slots for so many tokens."""
+        """Grow a row's group, if it has too few slots for so many tokens, as far as the limit."""
         group, index = self._homes[row]
         if tokens > group.capacity:
-            if tokens > self._limit:
-                raise ValueError(
-                    f"the cache is full: {tokens} slots needed, capacity={self._limit}"
-                )
             capacity = self._with_spare(tokens)
             self._check_memory(len(group.lengths) * (capacity - group.capacity))
             group.grow(capacity)

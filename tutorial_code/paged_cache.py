@@ -166,6 +166,10 @@ class PagedCache(BaseCache):
     def slots_for(self, rows: Sequence[int], positions: Tensor) -> "PagedSlots":
         return PagedSlots(self, rows, positions)
 
+    def make_room(self, row: int, tokens: int) -> None:
+        if not self.pool.extend(self.tables[row], tokens):
+            raise ValueError(f"the pool is full: row {row} needs room for {tokens} tokens")
+
     def select(self, rows: Iterable[int]) -> "PagedCache":
         rows = self.check_rows(rows)
         tables = self._copy_each([self.tables[row] for row in rows])
@@ -228,11 +232,9 @@ class PagedSlots(Slots):
         self._pool, size = cache.pool, cache.pool.page_size
         width, tables = pages_needed(self.end, size), []
         for row in self.rows:
-            table, length = cache.tables[row], self.new_lengths[row]
-            if not self._pool.extend(table, length):
-                raise ValueError(f"the pool is full: row {row} needs room for {length} tokens")
+            cache.make_room(row, self.new_lengths[row])
             # A short table is filled with page 0: it lies past the row's end, where no query looks.
-            tables.append([*table, *[0] * width][:width])
+            tables.append([*cache.tables[row], *[0] * width][:width])
         self._table = torch.tensor(tables, device=positions.device)
         pages, places = locate(self._table, positions.clamp(min=0), size)
         self._real = positions.flatten() >= 0

@@ -16,6 +16,7 @@ from tutorial_code import KVCache, generate
 from tutorial_code.kernels import model as kernels_model
 from tutorial_code.kernels import team
 from tutorial_code.paged_cache import PagedCache, PagePool
+from tutorial_code.runner import Runner
 from tutorial_code.steps import Step
 
 IDS = tiny.random_ids(40)
@@ -84,6 +85,7 @@ def step(cache, rows, spans):
         (lambda: step(KVCache(2, 4), [0, 0], [range(1)] * 2), "only once"),
         (lambda: step(KVCache(1, 99), [0], [range(50)]), "has 40 ids"),
         (lambda: step(KVCache(1, 4), [0], [range(-2, -1)]), "would leave a hole"),
+        (lambda: step(Runner(tiny.Scripted([0])).new_cache([[5]], 4), [0], [range(5)]), "is full"),
         (lambda: step(PagedCache(PagePool(2, 1), [[]], [0]), [0], [range(3)]), "pool is full"),
         (lambda: step(PagedCache(PagePool(2, 1), [[1]], [0]), [0], [range(1)]), "has pages"),
         (lambda: step(PagedCache(PagePool(2, 1), [[-1]], [0]), [0], [range(1)]), "has pages"),

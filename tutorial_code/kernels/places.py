@@ -72,14 +72,12 @@ def find_places(
 
 
 def _make_room(cache: Any, row: int, length: int) -> tuple[KVCache | PagedCache, int]:
-    if isinstance(cache, GroupedCache):
-        return cache.make_room(row, length)
     if isinstance(cache, PagedCache):
-        if not cache.pool.extend(cache.tables[row], length):
-            raise ValueError(f"the pool is full: row {row} needs room for {length} tokens")
-    elif length > cache.capacity:
-        raise ValueError(f"the cache is full: {length} slots needed, capacity={cache.capacity}")
-    return cache, row
+        cache.make_room(row, length)
+        return cache, row
+    dense, index = cache.make_room(row, length) if isinstance(cache, GroupedCache) else (cache, row)
+    dense.require_slots(length)
+    return dense, index
 
 
 def _memory(holder: KVCache | PagedCache, layers: int, Hkv: int, D: int) -> Memory:

@@ -18,10 +18,8 @@ _NORM_BEFORE = {"qkv": "attention_norm", "gate_up": "mlp_norm"}
 
 def read_weights(empty: Llama, fetch: Fetch, quantize: str | None) -> Weights:
     """`empty` gives the names and shapes. Unless it is quantised, no weight is rounded."""
-    blocks, D = (
-        [f"blocks.{layer}." for layer in range(len(empty.blocks))],
-        len(empty.rope.frequency),
-    )
+    blocks = [f"blocks.{layer}." for layer in range(len(empty.blocks))]
+    D = len(empty.rope.frequency)
 
     def in_each_block(*names: str) -> list[str]:
         return [block + name for block in blocks for name in names]

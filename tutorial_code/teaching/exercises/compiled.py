@@ -10,10 +10,8 @@ from numba import njit
 from numba.core.errors import NumbaError
 
 from ...kernels.lanes import LANES
+from ...kernels.weights import Array
 from .checking import Attempt, WrongAnswer
-
-Array = np.ndarray[Any, Any]
-
 
 # What Numba's errors mean, in the exercises' own words. The first that matches is taken.
 _MEANINGS = {

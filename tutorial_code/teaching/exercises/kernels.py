@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ...kernels.lanes import LANES
-from ...kernels.weights import as_array, to_panels
+from ...kernels.weights import Array, as_array, to_panels
 from .checking import Attempt, Checks
-from .compiled import Array, compile_safely, loads_of, require_written
+from .compiled import compile_safely, loads_of, require_written
 
 check = Checks()
 
