@@ -58,8 +58,13 @@ def generate_batch(work: Work) -> Tokens:
 
 def continuous(repeats: int) -> None:
     contenders = {
-        "`generate_continuous`": run_ours(ours(), generate_continuous, max_batch=SEATS),
-        "our shrinking batches of 16": in_batches,
+        "`generate_continuous`, our kernels": run_ours(
+            ours(backend="numba"), generate_continuous, max_batch=SEATS
+        ),
+        "`generate_continuous`, our default": run_ours(
+            ours(), generate_continuous, max_batch=SEATS
+        ),
+        "shrinking batches of 16, our default": in_batches,
         "transformers' `generate_batch`": generate_batch,
     }
     work = Work.of(32, RAGGED * 4)

@@ -5,7 +5,8 @@ from functools import cache
 import pytest
 import tiny
 
-from tutorial_code import load
+from tutorial_code import continuous, load
+from tutorial_code.paged_cache import PagePool
 
 
 def pytest_addoption(parser):
@@ -53,3 +54,15 @@ def gpt2():
 @pytest.fixture(scope="session")
 def smol():
     return load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+
+
+@pytest.fixture
+def pools(monkeypatch):
+    """The pools that the loop makes. Afterwards, every page of each must be free."""
+    made = []
+    monkeypatch.setattr(continuous, "PagePool", lambda *a: made.append(PagePool(*a)) or made[-1])
+    yield made
+    assert made
+    for pool in made:
+        assert sorted(pool.free) == list(range(len(pool.users)))
+        assert not any(pool.users)

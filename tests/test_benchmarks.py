@@ -1,13 +1,15 @@
 """The benchmarks' bookkeeping. Nothing here depends on a time."""
 
+from functools import partial
+
 import tiny
 from transformers import DynamicCache
 
-from benchmarks import jobs, steering
+from benchmarks import jobs, load, steering
 from benchmarks.harness import Result, Timed, print_race, race
 from benchmarks.kernels import like_for_like
 from benchmarks.workloads import RAGGED, Work, run_ours, run_theirs
-from tutorial_code import PromptCache
+from tutorial_code import PromptCache, generate
 
 
 def test_contenders_warm_up_and_then_take_turns():
@@ -72,3 +74,14 @@ def test_a_cache_kept_by_hand_changes_no_reply_and_reads_only_what_is_new():
     model.get_input_embeddings().register_forward_hook(lambda _, x, y: widths.append(y.shape[1]))
     assert list(map(jobs.their_replies(model, DynamicCache()), prompts)) == expected
     assert widths[:: jobs.REPLY_TOKENS] == [9, 2, 2]
+
+
+def test_each_server_under_load_gives_each_request_its_own_answer(monkeypatch, tiny_model):
+    monkeypatch.setattr(load, "ours", lambda **_: tiny_model())
+    monkeypatch.setattr(load, "tokenizer", lambda: None)
+    work = Work([tiny.random_ids(4, seed) for seed in range(20)], [2, 7, 4, 1] * 5)
+    expected = generate(tiny_model(), work.prompts, max_new_tokens=work.lengths, ignore_eos=True)
+    for server in (load.scheduled, partial(load.in_batches, shrink=False)):
+        (_, median, worst, first_median, _), answers = load.measure(server, work, rate=2000)
+        assert answers == [row.token_ids for row in expected]
+        assert 0 < first_median <= median <= worst

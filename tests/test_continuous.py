@@ -9,7 +9,6 @@ from tutorial_code import (
     KVCache,
     Sampling,
     Trace,
-    continuous,
     generate,
     generate_continuous,
     load,
@@ -21,18 +20,6 @@ from tutorial_code.paged_cache import PagedCache, PagePool, page_names
 from tutorial_code.results import collect
 from tutorial_code.rows import Row
 from tutorial_code.runner import Runner
-
-
-@pytest.fixture
-def pools(monkeypatch):
-    """The pools that the loop makes. Afterwards, every page of each must be free."""
-    made = []
-    monkeypatch.setattr(continuous, "PagePool", lambda *a: made.append(PagePool(*a)) or made[-1])
-    yield made
-    assert made
-    for pool in made:
-        assert sorted(pool.free) == list(range(len(pool.users)))
-        assert not any(pool.users)
 
 
 def test_a_paged_cache_returns_what_a_dense_one_does():
@@ -107,6 +94,17 @@ def test_a_row_shares_pages_that_the_same_call_fills(checkpoint, pools, backend)
     rows = generate_continuous(model, prompts, max_new_tokens=2, page_size=4, trace=trace)
     assert (shapes[0], trace.tokens_shared) == ((3, 10), 2 * 8)
     assert_same(rows, expected)
+
+
+def test_a_very_large_prefill_call_still_fills_shared_pages_before_they_are_read(tiny_model):
+    first = tiny.random_ids(41)
+    prompts = [first, first[:40] + tiny.random_ids(41, 1)]
+    runner = Runner(tiny_model())
+    runner.model.most_tokens = 32  # at which `generate` would cut this call in three
+    options = Options(runner.model, 2, max_new_tokens=2)
+    rows = (Row(n, ids, options.of_prompt(n, ids)) for n, ids in enumerate(prompts))
+    got = collect(Scheduler(runner, PagePool(4), 2, rows).run())
+    assert_same(got, generate(tiny_model(), prompts, max_new_tokens=2))
 
 
 @pytest.mark.parametrize("slots", [1, 4])

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import peft
 import pytest
@@ -95,10 +96,13 @@ def test_a_reply_that_is_cut_short_is_kept(tiny_model, loop, ending):
 
 def test_pages_that_were_never_filled_are_not_kept(tiny_model):
     """The second row counts the pages that it shares as held before the first has filled them."""
-    options = {"max_new_tokens": [5, 5, 0], "page_size": 4, "prompt_cache": PromptCache()}
+    options = {"max_new_tokens": 5, "page_size": 4, "prompt_cache": PromptCache()}
     found(tiny_model(), SYSTEM[:2], options["prompt_cache"])
-    next(events := stream_continuous(tiny_model(), [SYSTEM] * 3, **options))
-    events.close()
+    with (
+        mock.patch("tutorial_code.runner.Runner.feed", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        next(stream_continuous(tiny_model(), [SYSTEM] * 3, **options))
     assert found(tiny_model(), SYSTEM, options["prompt_cache"]) == 2
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .cache import KVCache as KVCache
     from .chats import chat_prompt as chat_prompt
     from .constraints import Constraint as Constraint
+    from .continuous import Arrival as Arrival
     from .continuous import generate_continuous as generate_continuous
     from .continuous import stream_continuous as stream_continuous
     from .generation import generate as generate
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from .trace import Trace as Trace
 
 _HOMES = {
+    "Arrival": "continuous",
     "Completion": "results",
     "Constraint": "constraints",
     "Event": "results",

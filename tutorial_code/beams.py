@@ -108,7 +108,7 @@ class Search:
         if not totals.amax() < math.inf:
             raise ValueError(f"row {first.index}: the logits contain NaN or infinity")
 
-        # A child that ends takes no beam's seat, so go on down the list until the seats are full.
+        # A child that ends is no longer a beam, so go on down the list until there are enough.
         for rank, (total, index) in enumerate(_best_first(totals.flatten(), 2 * self.width)):
             if len(self.beams) == self.width or (is_last and rank == self.width):
                 break

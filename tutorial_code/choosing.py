@@ -23,6 +23,8 @@ def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
     best_ids, best_logprobs = best[:, 0].tolist(), logprobs.gather(-1, best)[:, 0].tolist()
 
     for place, row in sorted(enumerate(rows), key=lambda pair: pair[1].index):
+        if row.finished:  # a stream's reader has just cancelled it
+            continue
         options = row.options
         edits_logits = options.processors or len(row.token_ids) < options.min_new_tokens
         takes_best = options.sampling == GREEDY and not edits_logits

@@ -11,7 +11,7 @@ from .choosing import choose
 from .rows import Choice, Row
 from .runner import Runner
 
-MOST_FORCED = 16  # for a row in one step, as each needs logits of its own
+MOST_FORCED = 16  # tokens for a row in one step; each needs logits, which take memory
 
 
 def forced_ids(runner: Runner, rows: list[Row]) -> list[list[int]]:

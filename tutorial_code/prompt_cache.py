@@ -109,7 +109,7 @@ class PromptCache:
             for name, block in old.items()
             if name not in path and not (new and _starts(block, new[0]))
         }
-        table |= reversed(path.items())  # a text goes from its end, as its start is of most use
+        table |= reversed(path.items())  # so a text's end is dropped before its start
         excess = _tokens(table) - self.cache_tokens
         for name in list(table):
             if excess <= 0:

@@ -1,7 +1,8 @@
 """What the loops return."""
 
+import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -20,8 +21,8 @@ class Completion:
     logprobs: list[float]  # the model's own, before any processing
     sampled_logprobs: list[float]  # under the distribution that was drawn from; 0 when greedy
     text: str | None  # without the stop token or stop string; None with no tokenizer
-    finish_reason: Literal["stop", "length"]
-    stop_reason: int | str | None  # the stop id or stop string; None if the length ended it
+    finish_reason: Literal["stop", "length", "cancelled"]
+    stop_reason: int | str | None  # the stop id or stop string, if one ended it
     top_logprobs: list[dict[int, float]] | None = None  # by token: the model's best ids, if asked
     score: float | None = None  # what `generate_beams` ranked it by
 
@@ -31,11 +32,12 @@ class Event:
     """One new token of one row. A row's texts join to its completion's."""
 
     row: int
-    token_id: int | None  # None only for a row that asked for no tokens
+    token_id: int | None  # None only if the row asked for no tokens, or was cancelled
     text: str | None  # often empty while text is held back; None with no tokenizer
     completion: Completion | None  # set on the row's last event
     logprob: float | None = None  # the model's own, for this token
     top_logprobs: dict[int, float] | None = None
+    time: float = field(default_factory=time.perf_counter, compare=False, repr=False)
 
 
 def collect(events: Iterable[Event]) -> list[Completion]:

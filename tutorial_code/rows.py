@@ -6,6 +6,7 @@ Every loop uses it. A row never sees another, which is why its result cannot dep
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class Row:
         self._history: tuple[Tensor, Tensor] | None = None
         self._choices: list[Choice] = []
         self._stop_reason: int | str | None = None
+        self._cancelled = False
         self._text: RowText | None = None
         if options.decode is not None:
             before = options.constraint.text_start if options.constraint else prompt_ids
@@ -106,6 +108,12 @@ class Row:
         """The only event of a row that asked for no tokens."""
         return self._event(None, None if self._text is None else "")
 
+    def cancel(self) -> Event:
+        """End the row where it stands. Its last event has whatever text was held back."""
+        self.finished = self._cancelled = True
+        piece = None if self._text is None else self._text.add(None, may_stop=False, last=True)
+        return self._event(None, piece)
+
     def fork(self, index: int) -> "Row":
         """A row with the same past, which goes on by itself."""
         twin = copy(self)  # the two share the processors' states, which nothing ever changes
@@ -118,13 +126,14 @@ class Row:
     def _event(self, choice: Choice | None, piece: str | None) -> Event:
         completion, wants_top = None, self.options.top_logprobs > 0
         if self.finished:
+            reason: Literal["length", "stop"] = "length" if self._stop_reason is None else "stop"
             completion = Completion(
                 prompt_ids=self.prompt_ids,
                 token_ids=self.token_ids,
                 logprobs=[choice.logprob for choice in self._choices],
                 sampled_logprobs=[choice.sampled_logprob for choice in self._choices],
                 text=None if self._text is None else "".join(self._text.pieces),
-                finish_reason="length" if self._stop_reason is None else "stop",
+                finish_reason="cancelled" if self._cancelled else reason,
                 stop_reason=self._stop_reason,
                 top_logprobs=[each.top_logprobs for each in self._choices] if wants_top else None,
             )

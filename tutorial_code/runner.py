@@ -104,7 +104,7 @@ class Runner:
         Args:
             keep: how many of each row's last positions need logits.
             trace_as_prefill: changes only how a trace counts this step.
-            together: keep this step's rows in one batch, however many pads that takes.
+            together: run this step in one pass, however long it is and however many pads it takes.
         """
         model, step = self.model, Step.plan(sequences, cache if self.use_cache else None, keep)
         parts = [step]
@@ -116,10 +116,10 @@ class Runner:
         self.reuse.has_unchecked_keys = True
         with self.recorder.prefill(tokens) if trace_as_prefill else nullcontext():
             if parts == [step] and step.width >= keep:  # the usual case: nothing was split
-                return self._chunk_by_chunk(step)
+                return self._chunk_by_chunk(step, whole=together)
             return self._in_parts(self._chunk_by_chunk, parts, step)
 
-    def _chunk_by_chunk(self, step: Step) -> Tensor:
+    def _chunk_by_chunk(self, step: Step, *, whole: bool = False) -> Tensor:
         """Logits for the last `keep` columns, or for all if there are fewer. Usually one pass."""
         if step.cache is None or self._model_ignores_cache:
             return self._whole_texts(step)
@@ -127,7 +127,7 @@ class Runner:
         size = self.chunk
         if self._split_rows:  # with many rows, shorter chunks keep a pass's memory bounded
             size = min(size, max(self.model.most_tokens // len(step.rows), 16))
-        for chunk in step.chunks(size):
+        for chunk in [step] if whole else step.chunks(size):
             logits.append(self.model.forward(chunk))
             if step.cache.lengths == before:
                 warn(_IGNORES_CACHE)

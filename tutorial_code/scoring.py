@@ -122,7 +122,8 @@ def score_ids(runner: Runner, pairs: list[Pair], prefix: Prefix | None = None) -
         before, batch = waiting.pop()
         rows, parents = [branch.ids for branch in batch], [branch.parent for branch in batch]
         cache = runner.new_cache(rows, limit=max(map(len, rows)))
-        # What may come from a kept cache, and one more id, which those always leave to be run.
+        # Kept keys can serve a branch up to the first position that needs logits. A prefix or a
+        # prompt cache never supplies a text's last id, so a 0 is added to stand for that.
         starts = [[*branch.ids[: branch.waits_at], 0] for branch in batch]
         if before is not None:
             with runner.recorder.timing("cache"):

@@ -4,10 +4,32 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 
 from .results import Event
+
+
+@dataclass
+class Timeline:
+    """When things happened to one row of the continuous loop, by `time.perf_counter`."""
+
+    arrived: float
+    seated: float | None = None  # for the first time; None if it never needed a seat
+    tokens: list[float] = field(default_factory=list)
+
+    @property
+    def wait(self) -> float | None:
+        return None if self.seated is None else self.seated - self.arrived
+
+    @property
+    def time_to_first_token(self) -> float | None:
+        return self.tokens[0] - self.arrived if self.tokens else None
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.tokens)]
 
 
 @dataclass(kw_only=True, repr=False)
@@ -15,7 +37,8 @@ class Trace:
     """Pass one as `trace=` to any loop, which resets it and fills it in.
 
     Prefill, cache set-up and decoding add up to the loop. The total adds the work around the
-    loop, such as tokenising. Time that a stream's reader spends between events is not counted.
+    loop, such as tokenising. Time that a stream's reader spends between events is not counted,
+    and neither is time that the continuous loop spends with nothing to do.
     """
 
     prefill_seconds: float = 0.0
@@ -34,6 +57,7 @@ class Trace:
     step_rows: list[list[int]] = field(default_factory=list)  # by step: the rows in its batch
     token_ids: list[list[int]] = field(default_factory=list)  # by row: all its new ids
     stop_steps: list[int | None] = field(default_factory=list)  # by row: its length if it stopped
+    timelines: list[Timeline] = field(default_factory=list)  # by row, in the continuous loop only
 
     @property
     def steps(self) -> int:
@@ -103,6 +127,23 @@ class Recorder:
             self._lap()
             self._phase = outer
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Do not count this block at all."""
+        self._lap()
+        try:
+            yield
+        finally:
+            self._lap_start = self.now()
+
+    def arrived(self, when: float, rows: int) -> None:
+        if self._wanted:
+            self.trace.timelines += [Timeline(when) for _ in range(rows)]
+
+    def seated(self, row: int) -> None:
+        if row < len(self.trace.timelines) and self.trace.timelines[row].seated is None:
+            self.trace.timelines[row].seated = self.now()
+
     def prefill(self, tokens: int) -> AbstractContextManager[None]:
         """Count this block as the reading of so many prompt tokens."""
         self.trace.prefill_tokens += tokens
@@ -147,6 +188,8 @@ class Recorder:
                             return
                         stops = bool(event.completion and event.completion.finish_reason == "stop")
                         self.token(event.row, event.token_id, stops=stops)
+                        if self.trace.timelines and event.token_id is not None:
+                            self.trace.timelines[event.row].tokens.append(event.time)
                     yield event
 
         return watched()
