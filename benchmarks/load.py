@@ -15,7 +15,7 @@ from .harness import print_table
 from .serving import SEATS
 from .workloads import RAGGED, Work, ours, tokenizer
 
-RATES = (2, 4, 6, 8, 12)  # requests a second
+RATES = (2, 4, 8, 12)  # requests a second
 
 # Given the work and each request's time of arrival, yields a request's number and its next event.
 Server = Callable[[Work, list[float]], Iterator[tuple[int, Event]]]
@@ -28,9 +28,13 @@ def in_batches(work: Work, due: list[float], *, shrink: bool) -> Iterator[tuple[
         time.sleep(max(due[first] - time.perf_counter(), 0))
         now = time.perf_counter()
         end = first + max(sum(when <= now for when in due[first : first + SEATS]), 1)
-        part = Work(work.prompts[first:end], work.lengths[first:end])
-        for event in stream(ours(backend="numba"), part.prompts, shrink=shrink, **_options(part)):
-            yield first + event.row, event
+        # Not `shrink=False`, as our kernels would still skip a row that has no new token.
+        wanted = work.lengths[first:end]
+        part = Work(work.prompts[first:end], [*wanted] if shrink else [max(wanted)] * len(wanted))
+        for event in stream(ours(backend="numba"), part.prompts, **_options(part)):
+            if wanted[event.row] > 0:
+                wanted[event.row] -= 1
+                yield first + event.row, event
         first = end
 
 
@@ -49,7 +53,7 @@ def _options(work: Work) -> dict[str, Any]:
     return {"tokenizer": tokenizer(), "max_new_tokens": work.lengths, "ignore_eos": True}
 
 
-def measure(server: Server, work: Work, rate: float) -> tuple[list[float], list[list[int]]]:
+def measure(server: Server, work: Work, rate: float) -> tuple[list[float], list[Any]]:
     """Tokens a second; the median and 99th percentile of latency and first token; the answers."""
     draws, start = random.Random(0), time.perf_counter()
     due = [start + when for when in accumulate(draws.expovariate(rate) for _ in work.prompts)]
@@ -60,7 +64,7 @@ def measure(server: Server, work: Work, rate: float) -> tuple[list[float], list[
     for which in (-1, 0):
         seconds = [own[which].time - when for own, when in zip(events, due, strict=True)]
         figures += np.percentile(seconds, [50, 99]).tolist()
-    return figures, [own[-1].completion.token_ids for own in events if own[-1].completion]
+    return figures, [[event.token_id for event in own] for own in events]
 
 
 def under_load(repeats: int) -> None:

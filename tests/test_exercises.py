@@ -28,7 +28,10 @@ ONLY_IN_SAVED_CHAPTERS = {
     "padding_bug": {"last_real_logits", "who_sees_whom"},
     "batch_shrinking": {"places_to_keep", "to_full_batch"},
     "stopping_and_streaming": {"forbid_early_stops", "unfinished_bytes"},
+    "inside_hf_generate": {"best_keys"},
     "speed": {"round_trip"},
+    "continuous_batching": {"steps_needed"},
+    "speculative_decoding": {"count_accepted", "best_lookahead"},
 }
 
 

@@ -105,7 +105,7 @@ class State:
     @cached_property
     def allowed(self) -> Tensor:
         allowed = self.reader.allowed()
-        allowed[self.stop_ids] = self.reader.is_match()  # which is the whole promise about "stop"
+        allowed[self.stop_ids] = self.reader.is_match()  # so a row stops only at a full match
         return allowed
 
     @cached_property
@@ -138,7 +138,7 @@ class Masker:
         return State(state.reader.after(token_id), state.stop_ids)
 
     def is_last(self, state: State, token_id: int) -> bool:
-        if state.stop_ids:  # then one of those follows, as in any other row
+        if state.stop_ids:  # the row will end at one of those, as any other row does
             return False
         after = self.advance(state, token_id)
         return not after.allowed.any() and after.reader.is_match()

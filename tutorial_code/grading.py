@@ -1,4 +1,4 @@
-"""From the sequences that transformers returns to a graded record per row (chapter 6)."""
+"""From the sequences that transformers returns to a graded record per row."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence

@@ -81,8 +81,8 @@ class Runner:
         else:
             self.check_memory(limit)  # if not even one row fits, say so now and not hours from now
         lengths = [len(ids) for ids in sequences]
-        # Which rows share a `KVCache`? Each step reads all of a row's keys, so a row's length gives
-        # its cost, counted in calls of the model.
+        # Rows of about the same cost share a `KVCache`. Each step reads all of a row's keys, so its
+        # cost follows from its length. It is counted in calls of the model.
         costs = [length / self.model.call_cost_in_keys for length in lengths]
         groups = like_sized(costs if self._split_rows else [0] * len(costs))
         return GroupedCache(groups, lengths, limit, self.check_memory, self.allocate)

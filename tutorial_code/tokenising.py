@@ -14,13 +14,18 @@ MOST_CHARACTERS_PER_TOKEN = 100
 _TAIL = 32  # a word of up to this many tokens can be split anew at a join
 
 
+def longest_text(context_length: int | None) -> int:
+    """The most characters that we give to a tokenizer at once."""
+    return min(MOST_CHARACTERS_PER_TOKEN * (context_length or MOST_CHARACTERS), MOST_CHARACTERS)
+
+
 def tokenise(
     name: str, text: str, tokenizer: Tokenizer, *, special: bool, context_length: int | None = None
 ) -> list[int]:
     """With `special`, the tokenizer adds its BOS and the like, unless the text begins with it."""
     if tokenizer is None:
         raise ValueError(f"{name} is text ({reprlib.repr(text)}), which needs a tokenizer")
-    limit = min(MOST_CHARACTERS_PER_TOKEN * (context_length or MOST_CHARACTERS), MOST_CHARACTERS)
+    limit = longest_text(context_length)
     if len(text) > limit:
         context = f" for the model's context of {context_length}" if context_length else ""
         raise ValueError(

@@ -290,15 +290,11 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         ("top_logprobs", "output"),
         ("overwrite", "output"),
         ("resume", "output"),
-    ]:
-        if getattr(options, flag) and not getattr(options, needed):
-            raise UsageError(f"--{flag} needs --{needed}".replace("_", "-"))
-    for flag, needed in [
         ("length_penalty", "num_beams"),
         ("json_whitespace", "json_schema"),
         ("sinks", "window"),
     ]:
-        if flag in given and needed not in given:
+        if flag in given and getattr(options, needed) in (None, False):
             raise UsageError(f"--{flag} needs --{needed}".replace("_", "-"))
     if options.num_beams and options.n > options.num_beams:
         raise UsageError(f"--n {options.n} is more than --num-beams {options.num_beams}")

@@ -18,6 +18,7 @@ from ..generation import stream
 from ..models.ready import on_protocol
 from ..prompts import chat_prompt, encode
 from ..results import Completion, Event
+from ..tokenising import longest_text
 from .output import OrderedOutput
 from .prompt_files import PromptFile
 from .records import OutputRows, PromptRecord
@@ -28,8 +29,6 @@ from .terminal import log, say, to_json
 # Results leave in the order of the prompts, so a slow row makes later ones wait in memory. Giving
 # the continuous loop this many batches at a time bounds that, and rarely leaves a seat empty.
 BATCHES_AT_A_TIME = 32
-# A tokenizer takes hundreds of bytes of memory for each byte of text, and aborts if it runs out.
-MOST_BYTES, MOST_BYTES_PER_TOKEN = 10_000_000, 100
 
 
 class Job:
@@ -181,7 +180,7 @@ class Job:
         """`encode` has a limit too, but a chat is tokenised before it gets there."""
         text = prompt.content
         size = len((text if isinstance(text, str) else to_json([text, prompt.tools])).encode())
-        limit = min(MOST_BYTES, MOST_BYTES_PER_TOKEN * (self.ready.context_length or MOST_BYTES))
+        limit = longest_text(self.ready.context_length)
         if size > limit:
             raise ValueError(
                 f"{prompt.origin}: {size:,} bytes of text, but the limit for this model's context "

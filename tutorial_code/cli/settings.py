@@ -21,7 +21,7 @@ def load_model(options: Namespace) -> tuple[Model, Tokenizer]:
     if not sys.stderr.isatty():
         from transformers.utils.logging import disable_progress_bar
 
-        disable_progress_bar()  # the Hub's too
+        disable_progress_bar()  # this turns off the Hub's bars too
     model, tokenizer = load(
         options.hf_model,
         dtype=options.dtype,

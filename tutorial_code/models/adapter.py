@@ -152,7 +152,7 @@ def _why_no_cache(hf_model: Any) -> str | None:
             scale_attn_by_inverse_layer_idx=(False,),
         )
         for rope in rope_settings(config):
-            if rope["rope_type"] not in (*KINDS, "longrope"):  # the rest turn old keys anew
+            if rope["rope_type"] not in (*KINDS, "longrope"):  # other kinds change old keys
                 raise UnsupportedError(f"rope_type={rope['rope_type']!r}")
         if not kind.__module__.startswith("transformers.models."):
             raise UnsupportedError("code from outside transformers")

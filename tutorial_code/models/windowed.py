@@ -28,7 +28,7 @@ def windowed(
     is_sink = keys < slots.sinks[:, :, None]
     distance = positions[:, :, None] - keys - is_sink * dropped[:, :, None]
     sees = (keys >= 0) & (distance >= 0) & (is_sink | (distance < slots.window))
-    is_pad = positions[:, :, None] < 0  # it sees all, as in `attention_mask`
+    is_pad = positions[:, :, None] < 0  # a pad sees every key, as in `attention_mask`
     masks = {
         own: ((sees if own is None else sees & (distance < own)) | is_pad)[:, None]
         for own in set(layer_windows)
@@ -45,7 +45,7 @@ def windowed(
 
 def _tables(rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
     """As `Rope.tables`, with the angles in float64. In float32 they drift as positions grow."""
-    angles = positions.cpu()[:, None, :, None] * rope.frequency.double()  # not every GPU has it
+    angles = positions.cpu()[:, None, :, None] * rope.frequency.double()  # some GPUs lack float64
     return angles.cos().float().to(positions.device), angles.sin().float().to(positions.device)
 
 

@@ -1,18 +1,149 @@
 """Checks for chapter 8."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ... import minimal_engine
+from ...minimal_engine import Pool
 from ...paged_cache import pages_needed
+from . import briefly
 from .checking import Attempt, Checks
+from .engines import Engine, compare
 
 check = Checks()
 
 
+@check.exercise
+def extend(attempt: Attempt) -> None:
+    for users, old, tokens, size, hint in (
+        ([0, 1, 0, 0], [], 5, 2, "Five tokens need two pages of 4, so round up."),
+        ([0, 1, 0, 0], [], 8, 2, "Eight tokens fill two pages of 4 exactly."),
+        ([1, 1, 0, 0], [1], 9, 3, "`tokens` counts those that the page table covers already."),
+        ([1, 1, 1, 1], [2, 0], 8, 2, "It has enough pages, so none needs to be free."),
+        ([1, 0, 1, 0], [2, 0], 3, 2, "It has more pages than it needs, so leave it as it is."),
+        ([2, 0, 1, 0], [2], 13, None, "It needs 3 more pages, and 2 are free. Take none of them."),
+    ):
+        pool, table = Pool(len(users), 4), list(old)
+        pool.users = list(users)
+        try:
+            result = attempt(pool, table, tokens)
+        finally:
+            shown = f"a pool with page_size=4 and users={users}, page_table={old}, tokens={tokens}"
+            attempt.last_call = f"{attempt.last_call.partition('(')[0]}({shown})"
+        attempt.expect(result, size is not None, hint=hint)
+        attempt.expect(len(table), size or len(old), what="the page table's length", hint=hint)
+        new = table[len(old) :]
+        attempt.expect(table[: len(old)], old, what="its start", hint="Add new pages at the end.")
+        attempt.require(
+            len(set(new)) == len(new) and all(users[page] == 0 for page in new),
+            f"it adds the pages {new}. Each must be a free one, and be added only once.",
+        )
+        attempt.expect(
+            pool.users,
+            [count + (page in new) for page, count in enumerate(users)],
+            what="afterwards pool.users",
+            hint="A page that you take has one user, and no other count changes.",
+        )
+
+
+@check.exercise
+def PagedCache(attempt: Attempt) -> None:
+    pool, twin = Pool(6, 4), Pool(6, 4)
+    name = attempt.last_call
+    for page_tables, positions in (
+        ([[3, 0]], [[0, 1, 2, 3, 4]]),
+        ([[1]], [[0, 1, 2]]),
+        ([[3, 0], [1, 5]], [[5, 6], [3, 4]]),
+        ([[1, 5], [3, 0]], [[5], [7]]),
+    ):
+        at, tables = torch.tensor(positions), torch.tensor(page_tables)
+        for layer in range(2):
+            k, v = torch.randn(2, len(at), 3, at.shape[1], 5)
+            cache = attempt(pool, tables.clone())
+            attempt.last_call = (
+                f"{name}(a pool with page_size=4, {page_tables})"
+                f".update({layer}, k, v, {positions}), where k is {list(k.shape)}"
+            )
+            got = cache.update(layer, k.clone(), v.clone(), at.clone())
+            want = minimal_engine.PagedCache(twin, tables).update(layer, k, v, at)
+            attempt.require(
+                isinstance(got, tuple | list) and len(got) == 2,
+                "it should return a pair: the keys and the values.",
+            )
+            attempt.require(layer in pool.stores, "keep the keys in pool.stores[layer].")
+            for n, word in enumerate(("keys", "values")):
+                briefly.expect(
+                    attempt,
+                    pool.stores[layer][n],
+                    twin.stores[layer][n],
+                    what=f"the pool's {word}",
+                    hint="Make a layer's two tensors only once, as [pages, page_size, Hkv, D]. A "
+                    "token's page is entry `position // page_size` of its row's page table.",
+                )
+                briefly.expect(
+                    attempt,
+                    got[n],
+                    want[n],
+                    what=f"the returned {word}",
+                    hint="Lay each row's pages end to end, cut them to S slots, and transpose.",
+                )
+
+
+@check.exercise
+def admit(attempt: Attempt) -> None:
+    def case(engine: partial[Engine], seats: int, hint: str) -> None:
+        compare(
+            attempt, minimal_engine.admit, engine, "model pool running waiting", hint, seats=seats
+        )
+
+    case(partial(Engine, 6, [], [5]), 2, "Take pages for all its ids, and read all but the last.")
+    case(
+        partial(Engine, 9, [(3, 2, 3)], [4, 2, 3]),
+        3,
+        "Fill every free seat, in the queue's order. Prefill only the newcomers, each by itself.",
+    )
+    case(partial(Engine, 6, [], [1, 3]), 2, "A prompt of one token needs a page, and no prefill.")
+    case(partial(Engine, 6, [(3, 2, 3)], [2]), 1, "No seat is free, so nothing happens.")
+    case(
+        partial(Engine, 4, [(3, 2, 3)], [5, 2]),
+        3,
+        "The head of the queue does not fit. It stays there, and nobody passes it.",
+    )
+
+
+@check.exercise
+def decode(attempt: Attempt) -> None:
+    class Decoding(Engine):
+        """Some of its four requests are about to reach their limit, or to write their stop id."""
+
+        def __init__(self, at_limit: tuple[int, ...], at_stop: tuple[int, ...]) -> None:
+            super().__init__(12, [(3, 2, 3), (6, 5, 6), (1, 0, 1), (4, 3, 4)])
+            for n, request in enumerate(self.running):
+                ids = torch.tensor([request.ids])
+                token = int(self.model(ids, torch.arange(ids.shape[1])[None]).argmax())
+                request.stop_id = token if n in at_stop else None
+                request.max_length = len(request.ids) + (1 if n in at_limit else 2)
+            self.model.calls.clear()
+
+        def __str__(self) -> str:
+            ends = [(r.max_length, r.stop_id) for r in self.running]
+            return f"{super().__str__()}\n  and their (max_length, stop_id) are {ends}"
+
+    for at_limit, at_stop, hint in (
+        ((), (), "Feed each request's last token, all in one call. Here nobody finishes."),
+        ((1, 2), (), "A request is finished once its ids, with the new token, reach max_length."),
+        ((3,), (0, 3), "A stop id is appended too. Release a finished request's pages."),
+    ):
+        engine = partial(Decoding, at_limit, at_stop)
+        hint += " Return the finished requests, and leave them in the list that you were given."
+        compare(attempt, minimal_engine.decode, engine, "model pool running", hint)
+
+
 class SmallPool:
-    """The chapter's `Pool`, with two layers of random keys and values and one row in it."""
+    """A `Pool` with two layers of random keys and one row in it. Saved chapters call `extend`."""
 
     def __init__(self, table: list[int]) -> None:
         self.page_size = 4

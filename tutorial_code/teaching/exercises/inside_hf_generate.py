@@ -1,10 +1,117 @@
 """The checks of chapter 6's exercises."""
 
-import torch
+from types import SimpleNamespace
+from typing import Any
 
-from .checking import Attempt, Checks
+import torch
+from torch import Tensor
+
+from ... import minimal
+from . import briefly
+from .checking import Attempt, Checks, WrongAnswer
 
 check = Checks()
+FILL = 0
+
+
+@check.exercise
+def cached_attention(attempt: Attempt) -> None:
+    cache, twin, name = minimal.Cache(6), minimal.Cache(6), attempt.last_call
+    for given in ([[0, 1, 2], [-1, 0, 1]], [[3], [2]], [[4, 5], [3, 4]]):
+        positions = torch.tensor(given)
+        for layer in range(2):
+            q, k, v = (torch.randn(2, heads, positions.shape[1], 5) for heads in (4, 2, 2))
+            module = SimpleNamespace(layer_idx=layer)
+            ours = {"our_cache": cache, "our_positions": positions.clone(), "scaling": 5**-0.5}
+            try:
+                got = attempt(module, q.clone(), k.clone(), v.clone(), None, **ours)
+            finally:
+                attempt.last_call = f"{name}(layer {layer}, q {list(q.shape)}, positions {given})"
+            attempt.require(
+                isinstance(got, tuple) and len(got) == 2,
+                "transformers expects a pair: the result, and None.",
+            )
+            keys, values = twin.update(layer, k, v, positions)
+            attempt.require(
+                layer in cache.keys and torch.equal(cache.keys[layer], twin.keys[layer]),
+                "the cache lacks this layer's keys. Call its update with module.layer_idx.",
+            )
+            mask = minimal.attention_mask(positions, torch.arange(keys.shape[2])[None])
+            want, result = minimal.attend(q, keys, values, mask).transpose(1, 2), got[0]
+            if torch.is_tensor(result) and result.shape == want.shape and result.isfinite().all():
+                result = torch.where(positions[:, :, None, None] >= 0, result, want)  # not the pads
+            hint = "Attend over all that the cache returns, with the mask, and then put T before H."
+            briefly.expect(attempt, result, want, hint=hint)
+
+
+def small_llama() -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes: dict[str, Any] = {"vocab_size": 12, "hidden_size": 16, "intermediate_size": 16}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model: Any = LlamaForCausalLM(LlamaConfig(**sizes, pad_token_id=FILL, eos_token_id=None))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in sorted(model.named_parameters()):
+        weight.data = 0.5 * torch.randn(weight.shape, generator=generator) + ("norm" in name)
+    return model.eval()
+
+
+@check.exercise
+def hook(attempt: Attempt) -> None:
+    model, name, shapes = small_llama(), attempt.last_call, []
+
+    def note(_: Any, inputs: tuple[Tensor]) -> None:
+        shapes.append(list(inputs[0].shape))
+        if not inputs[0].numel() or len(shapes) > 50:
+            raise WrongAnswer("it calls the model after every row has ended. Return at that point.")
+
+    def row_by_row(ids: Tensor, logits: Tensor) -> Tensor:
+        """It depends on a row's place and on all its ids, and bans one of the two stop ids."""
+        if len(ids) != 4 or len(logits) != 4:
+            raise WrongAnswer("a processor got only some of the rows. It needs all B, in order.")
+        logits = logits.clone()
+        logits[torch.arange(4), (ids.sum(-1) + torch.arange(4)) % 12] -= 4
+        logits[:, 11] = -torch.inf
+        return logits
+
+    def ends_once(ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        """True for a row at just one step, so that a hook has to remember it."""
+        if len(ids) != 4:
+            raise WrongAnswer("a criterion got only some of the rows. It needs all B, in order.")
+        return torch.tensor([4, 9, 6, 8]) == ids.shape[1]
+
+    model.get_input_embeddings().register_forward_pre_hook(note)
+    padded = torch.tensor([[0, 0, 3], [4, 5, 6], [0, 7, 8], [9, 1, 2]])
+    for ids, do_sample in ((padded, False), (padded.clamp(min=1), False), (padded, True)):
+        options = {"attention_mask": (ids != FILL).long(), "do_sample": do_sample}
+        options |= {"max_new_tokens": 8, "eos_token_id": 11, "logits_processor": [row_by_row]}
+        results = []
+        attempt.last_call = (
+            f"{name}(...) in generate({ids.tolist()}, do_sample={do_sample}), where the pad id is "
+            f"{FILL} and the rows end after 1, 6, 3 and 5 new tokens"
+        )
+        for loop in (None, attempt.function):
+            shapes.clear()
+            torch.manual_seed(0)
+            results.append(
+                model.generate(ids, **options, stopping_criteria=[ends_once], custom_generate=loop)
+            )
+        want, got = results
+        hint = "Does each row go on from its own position, in its own row of the cache? Do the "
+        hint += "processors get the ids so far?"
+        if torch.is_tensor(got) and got.shape != want.shape:
+            hint = "Return the prompts and the new tokens, once every row has ended at some step."
+        elif torch.is_tensor(got) and torch.equal(got[want != FILL], want[want != FILL]):
+            hint = "A row that has ended gets the pad id at every later step."
+        elif do_sample:
+            hint = "Call choose_tokens once in a step, on the scores of all B rows."
+        attempt.expect(got, want, hint=hint)
+        attempt.expect(
+            shapes,
+            [[4, 3], [3, 1], [3, 1], [2, 1], [2, 1], [1, 1]],
+            what="the [rows, tokens] of the model's calls",
+            hint="After the prefill, feed one token for each row that is still going.",
+        )
 
 
 @check.exercise
