@@ -38,7 +38,7 @@ def lookup_draft(ids: Sequence[int], limit: int, ends: Iterable[int] | None = No
         if size > limit:  # no match can earn more
             break
     count = min(limit, 2 * best_size - 3)
-    # A match that runs into the end of the text is a loop, so go round it.
+    # If the copying reaches the end of the text, it repeats the part that it has copied.
     return [ids[best_end + ahead % (len(ids) - best_end)] for ahead in range(count)]
 
 

@@ -130,6 +130,10 @@ def decode_with(model, pool, requests, slip):
     for r, token in zip(list(requests), run(model, pool, requests, 1).argmax(-1), strict=True):
         r.ids.append(token if slip == "appends_tensors" else int(token))
         stops = token == r.stop_id and slip != "ignores_the_stop_id"
+        if slip == "finds_the_stop_id_in_the_prompt":
+            stops = r.stop_id in r.ids
+        if slip == "uses_one_stop_id_for_all":
+            stops = token == requests[0].stop_id
         if stops or len(r.ids) == r.max_length + (slip == "ends_late"):
             finished.append(r)
             if slip != "keeps_the_pages":
@@ -144,3 +148,7 @@ decode__ignores_the_stop_id = partial(decode_with, slip="ignores_the_stop_id")
 decode__ends_late = partial(decode_with, slip="ends_late")
 decode__keeps_the_pages = partial(decode_with, slip="keeps_the_pages")
 decode__changes_the_list = partial(decode_with, slip="changes_the_list")
+decode__finds_the_stop_id_in_the_prompt = partial(
+    decode_with, slip="finds_the_stop_id_in_the_prompt"
+)
+decode__uses_one_stop_id_for_all = partial(decode_with, slip="uses_one_stop_id_for_all")

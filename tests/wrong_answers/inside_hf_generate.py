@@ -70,6 +70,8 @@ def hook_with(slip):
     def hook(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
         mask = kwargs.get("attention_mask")
         mask = torch.ones_like(input_ids) if mask is None or slip == "reads_the_pads" else mask
+        if slip == "takes_every_pad_id_for_a_pad":
+            mask = input_ids != generation_config.pad_token_id
         model, config, B = Adapter(model), generation_config, len(input_ids)
         ids, positions = input_ids, minimal.positions_from_mask(mask.bool())
         cache, going, active = minimal.Cache(config.max_length), torch.ones(B) > 0, list(range(B))
@@ -83,13 +85,15 @@ def hook_with(slip):
             if slip == "draws_only_for_the_active_rows":
                 tokens[active] = choose_tokens(logits[active], config.do_sample)
             if slip != "does_not_fill":
-                tokens[~going] = config.pad_token_id
+                tokens[~going] = 0 if slip == "fills_with_zero" else config.pad_token_id
             input_ids = torch.cat([input_ids, tokens[:, None]], -1)
             going = (going | (slip == "forgets_an_end")) & ~stopping_criteria(input_ids, None)
             places = [n for n, row in enumerate(active) if going[row] or slip == "never_shrinks"]
             minimal.shrink_cache(cache, places)
             active = [active[place] for place in places]
             ids, positions = tokens[active][:, None], positions[places, -1:] + 1
+            if slip == "counts_the_pads_when_decoding":
+                positions = torch.full_like(positions, input_ids.shape[1] - 1)
         return input_ids
 
     return hook
@@ -102,4 +106,7 @@ hook__never_samples = hook_with("never_samples")
 hook__draws_only_for_the_active_rows = hook_with("draws_only_for_the_active_rows")
 hook__does_not_fill = hook_with("does_not_fill")
 hook__forgets_an_end = hook_with("forgets_an_end")
+hook__fills_with_zero = hook_with("fills_with_zero")
+hook__takes_every_pad_id_for_a_pad = hook_with("takes_every_pad_id_for_a_pad")
+hook__counts_the_pads_when_decoding = hook_with("counts_the_pads_when_decoding")
 hook__never_shrinks = hook_with("never_shrinks")

@@ -83,3 +83,8 @@ def quantise__overwrites_the_weights(groups, bits):
 
 def pair_up__shifts_floats(codes):
     return (codes[:, 0::2] + (codes[:, 1::2] << 4)).byte()
+
+
+def pair_up__changes_the_codes(codes):
+    codes[:, 1::2] *= 16
+    return (codes[:, 0::2] + codes[:, 1::2]).to(torch.uint8)

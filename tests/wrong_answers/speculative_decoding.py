@@ -65,13 +65,18 @@ def speculate_with(target, drafter, prompt_ids, count, lookahead, stop_id, slip)
             ids.append(choice)
             if choice != guess or (choice == stop_id and slip != "checks_only_the_last_token"):
                 break
-        if ids[-1] == stop_id:
+        was_guessed = stop_id in guesses
+        if ids[-1] == stop_id and (was_guessed or slip != "stops_only_at_a_guess"):
+            break
+        if was_guessed and slip == "stops_at_a_rejected_guess":
             break
         lengths = {"never_rewinds": 99, "rewinds_too_little": len(ids), "starts_afresh": 0}
         target.rewind(lengths.get(slip, len(ids) - 1))
     return ids[len(prompt_ids) :]
 
 
+speculate__stops_only_at_a_guess = partial(speculate_with, slip="stops_only_at_a_guess")
+speculate__stops_at_a_rejected_guess = partial(speculate_with, slip="stops_at_a_rejected_guess")
 speculate__overshoots = partial(speculate_with, slip="overshoots")
 speculate__never_guesses = partial(speculate_with, slip="never_guesses")
 speculate__checks_only_the_last_token = partial(speculate_with, slip="checks_only_the_last_token")

@@ -57,3 +57,7 @@ def round_trip__one_ruler_for_all(groups, bits):
 
 def product_in_parts__gives_each_part_everything(x, weight, parts):
     return torch.bmm(weight.expand(parts, -1, -1), x.T.expand(parts, -1, -1))[0].T
+
+
+def best_speed__rounds_down(weight_bytes, token_bytes, context, rows, bandwidth):
+    return rows * bandwidth // (weight_bytes + rows * context * token_bytes)

@@ -188,6 +188,7 @@ def make_room(attempt: Attempt) -> None:
         (tools, 90, 80, "s u2 a2 u3 a3 t3", "A turn runs to the next user message, however far."),
         (tools, 40, 20, "s u3 a3 t3", "The last turn stays, whole, even if it is over the target."),
         ("s u1 a1 t1 u2 u3 a3 u4", 70, 50, "s u2 u3 a3 u4", "Every user message starts a turn."),
+        ("s u a u a u a u", 70, 45, "s u a u", "A user may send the same message twice."),
         (tools, 30, 20, None, ""),
         ("s u1", 10, 10, None, ""),
     ]

@@ -164,6 +164,7 @@ def _where(error: Exception) -> str:
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not any(map(Path(frame.filename).resolve().is_relative_to, NOT_THE_READERS))
+        and {"site-packages", "dist-packages"}.isdisjoint(Path(frame.filename).parts)
     ]
     if not frames:
         return (

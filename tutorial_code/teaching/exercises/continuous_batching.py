@@ -34,6 +34,8 @@ def extend(attempt: Attempt) -> None:
             shown = f"a pool with page_size=4 and users={users}, page_table={old}, tokens={tokens}"
             attempt.last_call = f"{attempt.last_call.partition('(')[0]}({shown})"
         attempt.expect(result, size is not None, hint=hint)
+        if size and size > len(old) == len(table):
+            hint = "Add the pages to the list that you were given, with `append`."
         attempt.expect(len(table), size or len(old), what="the page table's length", hint=hint)
         new = table[len(old) :]
         attempt.expect(table[: len(old)], old, what="its start", hint="Add new pages at the end.")
@@ -74,13 +76,18 @@ def PagedCache(attempt: Attempt) -> None:
                 "it should return a pair: the keys and the values.",
             )
             attempt.require(layer in pool.stores, "keep the keys in pool.stores[layer].")
+            attempt.require(
+                pool.stores[layer][0] is not pool.stores[layer][1],
+                "the keys and the values need a tensor each.",
+            )
             for n, word in enumerate(("keys", "values")):
                 briefly.expect(
                     attempt,
                     pool.stores[layer][n],
                     twin.stores[layer][n],
                     what=f"the pool's {word}",
-                    hint="Make a layer's two tensors only once, as [pages, page_size, Hkv, D]. A "
+                    hint="Make a layer's two tensors only once, and of zeros. Swap T and Hkv with "
+                    "`transpose`, not `reshape`. A "
                     "token's page is entry `position // page_size` of its row's page table.",
                 )
                 briefly.expect(
@@ -124,7 +131,8 @@ def decode(attempt: Attempt) -> None:
             for n, request in enumerate(self.running):
                 ids = torch.tensor([request.ids])
                 token = int(self.model(ids, torch.arange(ids.shape[1])[None]).argmax())
-                request.stop_id = token if n in at_stop else None
+                in_prompt = next((i for i in request.ids if i != token), None)
+                request.stop_id = token if n in at_stop else in_prompt
                 request.max_length = len(request.ids) + (1 if n in at_limit else 2)
             self.model.calls.clear()
 
@@ -133,12 +141,13 @@ def decode(attempt: Attempt) -> None:
             return f"{super().__str__()}\n  and their (max_length, stop_id) are {ends}"
 
     for at_limit, at_stop, hint in (
-        ((), (), "Feed each request's last token, all in one call. Here nobody finishes."),
+        ((), (), "Feed each request's last token, all in one call. Only a new token can stop it."),
         ((1, 2), (), "A request is finished once its ids, with the new token, reach max_length."),
-        ((3,), (0, 3), "A stop id is appended too. Release a finished request's pages."),
+        ((3,), (0, 3), "Each request has its own stop id, which is appended too."),
+        ((), (1,), "Each request has its own stop id, which is appended too."),
     ):
         engine = partial(Decoding, at_limit, at_stop)
-        hint += " Return the finished requests, and leave them in the list that you were given."
+        hint += " Release a finished request's pages and return it, but leave the list as it is."
         compare(attempt, minimal_engine.decode, engine, "model pool running", hint)
 
 
@@ -217,6 +226,10 @@ def fork(attempt: Attempt) -> None:
                 f"the {name} row's keys or values are wrong: copy both from the old last page "
                 "to the new one, in every layer",
             )
+    pool = SmallPool([3, 1])
+    pool.users[3] = 2
+    attempt(pool, [3, 1], held=6)
+    attempt.expect(pool.users[3], 3, what="afterwards pool.users[3]", hint="It was shared already.")
 
 
 class LargestCopy(TorchFunctionMode):
@@ -251,6 +264,7 @@ def attend_in_place(attempt: Attempt) -> None:
     attempt.expect(
         attempt(q, keys, values, table=[2, 0], length=4),
         attend(q, [2, 0], 4),
+        hint="Rescale both sums when the largest score rises. Here the last page is full.",
         slips={one_softmax: by_page, f"Pages do not count equally. {one_softmax}": by_page / 2},
     )
     attempt.expect(
@@ -264,6 +278,12 @@ def attend_in_place(attempt: Attempt) -> None:
             attend(q * 500, table, 6),
             hint="Subtract the largest score so far before exp, and rescale when it rises.",
         )
+    keys, q = keys.abs() + 1, torch.full((2,), -500.0)
+    attempt.expect(
+        attempt(q, keys, values, table=[1, 0], length=4),
+        attend(q, [1, 0], 4),
+        hint="Here every score is far below 0. Start the largest score at minus infinity.",
+    )
     keys, values, q = torch.randn(3, 4, 8), torch.randn(3, 4, 8), torch.randn(8)
     with LargestCopy(keys, values) as largest:
         attempt(q, keys, values, table=[2, 0, 1], length=12)

@@ -50,7 +50,9 @@ class Engine:
 
     def names(self, requests: Any) -> list[str]:
         known = {id(request): chr(ord("a") + n) for n, request in enumerate(self.requests)}
-        return [known.get(id(request), "something that is not a request") for request in requests]
+        return [
+            known.get(id(request), "a new object, in place of a request") for request in requests
+        ]
 
     def __str__(self) -> str:
         lines = [f"pages of {PAGE_SIZE} slots, of which {self.pool.users.count(0)} are free"]
@@ -95,7 +97,8 @@ def compare(
         attempt.require(all(type(t) is int for t in ours.ids), "an id must be a Python int.")
         sizes = len(ours.page_table), len(theirs.page_table)
         attempt.expect(*sizes, what=f"afterwards the number of {name}'s pages", hint=hint)
-        advice = "`held` counts the tokens whose keys are in its pages. `run` adds to it by itself."
+        advice = "`held` counts the tokens whose keys are in its pages. "
+        advice += "`run` adds to it." if theirs.page_table else "With no pages, set it to 0."
         if theirs.page_table or theirs in want.waiting:  # not for one that has left
             attempt.expect(ours.held, theirs.held, what=f"afterwards {name}.held", hint=advice)
     listed = [page for request in got.requests for page in request.page_table]

@@ -11,7 +11,7 @@ from . import briefly
 from .checking import Attempt, Checks, WrongAnswer
 
 check = Checks()
-FILL = 0
+FILL = 10
 
 
 @check.exercise
@@ -58,12 +58,19 @@ def small_llama() -> Any:
 
 @check.exercise
 def hook(attempt: Attempt) -> None:
-    model, name, shapes = small_llama(), attempt.last_call, []
+    model, name = small_llama(), attempt.last_call
+    calls: list[list[list[int]]] = []  # the positions in each call of the model
 
-    def note(_: Any, inputs: tuple[Tensor]) -> None:
-        shapes.append(list(inputs[0].shape))
-        if not inputs[0].numel() or len(shapes) > 50:
-            raise WrongAnswer("it calls the model after every row has ended. Return at that point.")
+    def note(_: Any, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
+        if hooked and named.get("use_cache") is not False:
+            raise WrongAnswer("it calls transformers' model itself. Call `adapt(model)` first.")
+        if hooked:
+            calls.append(named["position_ids"].tolist())
+        if len(calls) > 6:
+            raise WrongAnswer(
+                "it calls the model after every row has ended. A criterion may be true for a row "
+                "only once, so remember which rows have ended, and return when all have."
+            )
 
     def row_by_row(ids: Tensor, logits: Tensor) -> Tensor:
         """It depends on a row's place and on all its ids, and bans one of the two stop ids."""
@@ -80,38 +87,52 @@ def hook(attempt: Attempt) -> None:
             raise WrongAnswer("a criterion got only some of the rows. It needs all B, in order.")
         return torch.tensor([4, 9, 6, 8]) == ids.shape[1]
 
-    model.get_input_embeddings().register_forward_pre_hook(note)
-    padded = torch.tensor([[0, 0, 3], [4, 5, 6], [0, 7, 8], [9, 1, 2]])
-    for ids, do_sample in ((padded, False), (padded.clamp(min=1), False), (padded, True)):
-        options = {"attention_mask": (ids != FILL).long(), "do_sample": do_sample}
-        options |= {"max_new_tokens": 8, "eos_token_id": 11, "logits_processor": [row_by_row]}
-        results = []
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    ids = torch.tensor([[FILL, FILL, 3], [4, FILL, 6], [FILL, 7, 8], [9, 1, 2]])
+    padded = torch.tensor([[0, 0, 1], [1, 1, 1], [0, 1, 1], [1, 1, 1]])
+    for mask, do_sample in ((padded, False), (torch.ones_like(ids), False), (padded, True)):
+        options = {"attention_mask": mask, "do_sample": do_sample, "max_new_tokens": 8}
+        options |= {"eos_token_id": 11, "logits_processor": [row_by_row]}
         attempt.last_call = (
-            f"{name}(...) in generate({ids.tolist()}, do_sample={do_sample}), where the pad id is "
-            f"{FILL} and the rows end after 1, 6, 3 and 5 new tokens"
+            f"{name}(...) in generate({ids.tolist()}, attention_mask={mask.tolist()}, "
+            f"do_sample={do_sample}), where the pad id is {FILL} and the rows end after 1, 6, 3 "
+            "and 5 new tokens"
         )
-        for loop in (None, attempt.function):
-            shapes.clear()
+        results = []
+        for hooked in (False, True):
+            calls.clear()
             torch.manual_seed(0)
+            loop = attempt.function if hooked else None
             results.append(
                 model.generate(ids, **options, stopping_criteria=[ends_once], custom_generate=loop)
             )
         want, got = results
-        hint = "Does each row go on from its own position, in its own row of the cache? Do the "
-        hint += "processors get the ids so far?"
-        if torch.is_tensor(got) and got.shape != want.shape:
-            hint = "Return the prompts and the new tokens, once every row has ended at some step."
-        elif torch.is_tensor(got) and torch.equal(got[want != FILL], want[want != FILL]):
-            hint = "A row that has ended gets the pad id at every later step."
-        elif do_sample:
-            hint = "Call choose_tokens once in a step, on the scores of all B rows."
-        attempt.expect(got, want, hint=hint)
+        lengths, ends = mask.sum(-1).tolist(), [1, 6, 3, 5]
         attempt.expect(
-            shapes,
-            [[4, 3], [3, 1], [3, 1], [2, 1], [2, 1], [1, 1]],
-            what="the [rows, tokens] of the model's calls",
-            hint="After the prefill, feed one token for each row that is still going.",
+            [sorted(row[-1] for row in call) for call in calls],
+            [
+                sorted(n - 1 + step for n, end in zip(lengths, ends, strict=True) if end > step)
+                for step in range(6)
+            ],
+            what="the rows' last positions in each call of the model, sorted,",
+            hint="Only rows that are still going take part. The mask says which tokens count, "
+            "and each row goes on from its own last position.",
         )
+        attempt.require(
+            all(len(call[0]) == 1 for call in calls[1:]), "after the prefill, feed one token a row."
+        )
+        hint = "Does each row keep its own row of the cache? Do the processors get the ids so far?"
+        if torch.is_tensor(got) and got.shape == want.shape:
+            wrong = got != want
+            if (got[wrong] == FILL).all():
+                hint = "A row keeps the token that ended it. Fill starts at the next step."
+            elif (want[wrong] == FILL).all():
+                hint = "A row that has ended gets generation_config.pad_token_id from then on."
+            elif do_sample:
+                hint = "Give choose_tokens generation_config.do_sample, and all B rows at once."
+        else:
+            hint = "Return one tensor, with the prompts and then the new tokens."
+        attempt.expect(got, want, hint=hint)
 
 
 @check.exercise
@@ -125,7 +146,7 @@ def is_stuck(attempt: Attempt) -> None:
     attempt.expect(
         attempt(torch.tensor([[1, 5, 5, 5], [1, 2, 3, 4]]), None, width=2),
         torch.tensor([False, False]),
-        hint="These rows have only two new tokens each, and the prompt does not count.",
+        hint="Return a boolean tensor here too. With only two new tokens, no row is stuck.",
     )
     attempt.expect(
         attempt(torch.tensor([[1, 2, 7, 7, 7], [1, 2, 7, 8, 7]]), None, width=2),
@@ -140,8 +161,8 @@ def visible_mask(attempt: Attempt) -> None:
     attempt.expect(
         attempt(new_ids.clone(), [2]),
         torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1], [1, 0, 0, 0]]).bool(),
-        slips={"The first stop id is visible: the model chose it.": new_ids != 2},
-        hint="Return booleans. A row with no stop id is visible to its end.",
+        slips={"The first stop id is real: the model chose it.": new_ids != 2},
+        hint="The mask is boolean, and true to the end of a row that has no stop id.",
     )
     attempt.expect(
         attempt(torch.tensor([[5, 9, 0, 0], [0, 6, 2, 0]]), [2, 9]),

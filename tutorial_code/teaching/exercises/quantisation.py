@@ -73,7 +73,8 @@ def quantise(attempt: Attempt) -> None:
 @check.exercise
 def pair_up(attempt: Attempt) -> None:
     for codes in (torch.tensor([[3.0, 10, 15, 15]]), torch.randint(16, (3, 6)).float()):
-        packed = attempt(codes.clone())
+        packed = attempt(given := codes.clone())
+        attempt.require(torch.equal(given, codes), "it changes `codes`, which we still need.")
         is_bytes = getattr(packed, "dtype", None) == torch.uint8
         attempt.require(is_bytes, "Return a tensor of torch.uint8, or nothing is saved.")
         swapped = pack_nibbles(codes.unflatten(1, (-1, 2)).flip(-1).flatten(1))

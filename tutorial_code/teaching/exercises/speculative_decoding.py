@@ -25,40 +25,37 @@ class Toy:
     """Used like the chapter's `CachedModel`. It knows which tokens its cache holds."""
 
     def __init__(self, name: str) -> None:
-        self.__name__, self.calls = name, 0
-        self.text: list[int] = []
-
-    @property
-    def held(self) -> int:
-        return len(self.text)
+        self.__name__, self.calls, self.held = name, 0, 0
+        self._text: list[int] = []
 
     def feed(self, ids: list[int], keep: int = 1) -> Tensor:
-        name, self.calls = self.__name__, self.calls + 1
+        name, self.calls, text = self.__name__, self.calls + 1, self._text[: self.held]
         if self.calls > 200:
             raise WrongAnswer(f"it has called the {name} 200 times. Does the loop end?")
         if not isinstance(ids, list) or any(type(token) is not int for token in ids):
             raise WrongAnswer(f"feed needs a list of Python ints, but got {ids!r}.")
-        if ids[: self.held] != self.text:
+        if ids[: self.held] != text:
             raise WrongAnswer(
-                f"the {name} is fed {ids}, but its cache holds {self.text}.\nFeed the whole text. "
-                "After a round, rewind to just before the newest token, which has no key yet."
+                f"the {name} is fed {ids}, but its cache holds {text}.\nFeed the whole text. "
+                "End a round at its first rejection, and rewind to just before the newest token."
             )
         if not 1 <= keep <= len(ids) - self.held:
             raise WrongAnswer(
                 f"the {name} is fed {ids} with keep={keep}, but its cache already holds "
-                f"{self.text}.\nOnly tokens that are run have logits. Did you rewind far enough?"
+                f"{text}.\nOnly tokens that are run have logits. Feed the text and the guesses "
+                "so far, keep one more than the guesses to verify, and rewind after each round."
             )
         if self.calls > 1 and len(ids) - self.held > keep + (name == "draft"):
             raise WrongAnswer(
-                f"the {name} is fed {ids}, and its cache holds only {self.text}.\nSo it runs "
+                f"the {name} is fed {ids}, and its cache holds only {text}.\nSo it runs "
                 "accepted tokens again. Rewind by no more than you must."
             )
-        self.text = list(ids)
+        self._text, self.held = list(ids), len(ids)
         ends = range(len(ids) - keep + 1, len(ids) + 1)
         return torch.stack([toy_logits(name, tuple(ids[:end])) for end in ends])
 
     def rewind(self, length: int) -> None:
-        del self.text[max(length, 0) :]
+        self.held = min(self.held, length)
 
 
 @check.exercise
@@ -71,6 +68,7 @@ def verify(attempt: Attempt) -> None:
     ):
         logits = torch.eye(3)[choices]
         got = call(attempt, guesses=guesses, logits=logits)
+        attempt.require(isinstance(got, list), f"it should return a list, not {got!r}.")
         attempt.expect(got, new, hint=f"The model's choices are {choices}. {hint}")
         attempt.require(all(type(token) is int for token in got), "return Python ints.")
 
@@ -84,7 +82,11 @@ def speculate(attempt: Attempt) -> None:
 
     def right_guesses(ids: list[int], limit: int) -> list[int]:
         limits.append(limit)
-        attempt.require(ids == text[: len(ids)], f"the drafter got {ids}, which is not the text.")
+        attempt.require(
+            ids == text[: len(ids)],
+            f"the text has become {ids}, but the target would write {text[: len(ids)]}. "
+            "Verify with keep=len(guesses) + 1.",
+        )
         return text[len(ids) :][: max(limit, 0)]
 
     def second_guess_wrong(ids: list[int], limit: int) -> list[int]:
@@ -93,6 +95,12 @@ def speculate(attempt: Attempt) -> None:
     def no_guesses(ids: list[int], limit: int) -> list[int]:
         return right_guesses(ids, limit)[:0]
 
+    def short_drafts(ids: list[int], limit: int) -> list[int]:
+        return right_guesses(ids, limit)[:1]
+
+    def guesses_the_stop(ids: list[int], limit: int) -> list[int]:
+        return [stop for _ in right_guesses(ids, limit)[:1]]
+
     stop = next(token for n, token in enumerate(greedy) if n and token not in greedy[:n])
     for drafter, count, stop_id, rounds in (
         (no_guesses, 3, V, 3),
@@ -100,6 +108,9 @@ def speculate(attempt: Attempt) -> None:
         (second_guess_wrong, 8, V, 4),
         (right_guesses, 6, V, 2),
         (right_guesses, 9, V, 3),
+        (short_drafts, 8, V, 4),
+        (no_guesses, 12, stop, greedy.index(stop) + 1),
+        (guesses_the_stop, 12, stop, greedy.index(stop) + 1),
         (right_guesses, 12, stop, greedy.index(stop) // 4 + 1),
     ):
         target, given = Toy("target"), list(prompt)
@@ -111,9 +122,14 @@ def speculate(attempt: Attempt) -> None:
             got,
             want,
             slips={"Return only the new ids.": prompt + want},
-            hint="End at max_new_tokens, or at stop_id, even in the middle of a round.",
+            hint="End at max_new_tokens, or as soon as stop_id is among the verified tokens.",
         )
-        attempt.expect(target.calls, rounds, what="the number of the target's calls")
+        attempt.expect(
+            target.calls,
+            rounds,
+            what="the number of the target's calls",
+            hint="Ask for as many guesses as there is room for, and check them all in one call.",
+        )
         attempt.require(max(limits) <= 3, f"it asks for {max(limits)} guesses. The lookahead is 3.")
         attempt.require(
             target.held < len(prompt) + count,
@@ -140,11 +156,11 @@ def accept_or_resample(attempt: Attempt) -> None:
         first = call(attempt, p=p, q=q, guess=guess)
         attempt.require(type(first) is int, f"it should return a Python int, not {first!r}.")
         tokens = [attempt.function(p, q, guess) for _ in range(3000)]
-        shares = [round(tokens.count(n) / len(tokens), 2) for n in range(4)]
+        counts = [tokens.count(n) for n in range(4)]
         attempt.require(
             not shares_differ(tokens, torch.tensor(wanted)),
-            f"the ids 0 to 3 should come out in shares of about {wanted},\n"
-            f"but in 3,000 calls they are {shares}.\n{hint}",
+            f"the ids 0 to 3 should come out about {[round(3000 * x) for x in wanted]} times,\n"
+            f"but in 3,000 calls they come out {counts} times.\n{hint}",
         )
 
 
@@ -173,7 +189,7 @@ def speculate_sampled(attempt: Attempt) -> None:
         )
         at = in_round = 0
         for p, q, guess, token in seen:
-            attempt.require(at < count - 1, "it guesses where the target's own token must go.")
+            attempt.require(at < count - 1, "its guesses leave no room for the target's own token.")
             text = prompt + new[:at]
             for name, letter, got in (("target", "p", p), ("draft", "q", q)):
                 attempt.expect(

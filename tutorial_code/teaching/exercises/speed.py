@@ -113,6 +113,11 @@ def best_speed(attempt: Attempt) -> None:
             "That is steps a second. Each step makes a token for every row.": 2.0,
         },
     )
+    attempt.expect(
+        attempt(**sizes, context=12, rows=1),
+        6.25,
+        hint="Count just the `context` tokens, and do not round.",
+    )
 
 
 def _layer(weight: list[list[float]], bias: list[float] | None) -> nn.Linear:
@@ -136,6 +141,12 @@ def stack_linears(attempt: Attempt) -> None:
             what="its output for the input [1, 10]",
             slips={"The biases were left out.": torch.tensor([21.0, 43.0, 65.0])},
             hint="Stack weights and biases along dimension 0. A new layer has random ones.",
+        )
+        sizes = result.in_features, result.out_features
+        attempt.expect(sizes, (2, 3), what="its (in_features, out_features)")
+        attempt.require(
+            [len(layer.weight) for layer in layers] == [2, 1],
+            "it changes the layers that it was given. Make a new nn.Linear.",
         )
 
 

@@ -74,7 +74,7 @@ def make_room(attempt: Attempt) -> None:
     case(
         partial(Engine, 4, [(3, 2, 2), (2, 1, 2), (4, 3, 4)], [2]),
         "The newest running request gives up its pages, and goes to the front of the queue. The "
-        "request that needed a page then takes one.",
+        "request that needed a page then takes one. Do not extend one that you have preempted.",
     )
     case(
         partial(Engine, 2, [(2, 1, 2), (3, 2, 2)]),
@@ -102,6 +102,7 @@ def cancel(attempt: Attempt) -> None:
         def __init__(self, number: int, has_finished: bool) -> None:
             super().__init__(6, [(3, 2, 3), (4, 3, 4)], [2, 3])
             self.request = self.requests[number]
+            self.requests[2].ids = list(self.requests[3].ids)  # two people may ask the same
             if has_finished:
                 reference(self.pool, self.running, self.waiting, self.request)
 
