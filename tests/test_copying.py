@@ -132,6 +132,16 @@ LONE_FILES = {
         assert positions_from_mask(mask).tolist() == [[-1, 0], [0, 1]]
         assert unpad(ids, mask) == [[7], [8, 9]]
     """,
+    "minimal_engine.py": """
+        import collections, torch
+        from minimal_engine import Pool, Request, step
+        count_on = lambda ids, positions, cache: torch.eye(9)[ids + 1]
+        running, waiting = [], collections.deque([request := Request([1, 2], max_length=5)])
+        pool = Pool(3, 2)
+        while running or waiting:
+            step(count_on, pool, running, waiting, seats=1)
+        assert request.ids == [1, 2, 3, 4, 5]
+    """,
     "stopping.py": """
         from stopping import StopStrings, TextDecoder
         decoder = TextDecoder(lambda ids: bytes(ids).decode(errors="replace"))

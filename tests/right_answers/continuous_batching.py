@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tutorial_code import minimal_engine as engine
+from tutorial_code import minimal_engine
 
 
 def my_extend(pool, page_table, tokens):
@@ -40,20 +40,20 @@ class MyPagedCache:
 def my_admit(model, pool, running, waiting, seats):
     for _ in range(min(len(waiting), seats - len(running))):
         request = waiting.popleft()
-        if not engine.extend(pool, request.page_table, len(request.ids)):
+        if not minimal_engine.extend(pool, request.page_table, len(request.ids)):
             waiting.appendleft(request)
             break
         if request.ids[:-1]:
-            engine.run(model, pool, [request], T=len(request.ids[:-1]))
+            minimal_engine.run(model, pool, [request], T=len(request.ids[:-1]))
         running += [request]
 
 
 def my_decode(model, pool, requests):
-    for request, logits in zip(requests, engine.run(model, pool, requests, 1), strict=True):
+    for request, logits in zip(requests, minimal_engine.run(model, pool, requests, 1), strict=True):
         request.ids = [*request.ids, logits.argmax().item()]
     done = [r for r in requests[::-1] if r.ids[-1] == r.stop_id or len(r.ids) >= r.max_length]
     for request in done:
-        engine.release(pool, request.page_table)
+        minimal_engine.release(pool, request.page_table)
         request.held = 0
     return done
 

@@ -1,6 +1,6 @@
 """Right answers to chapter 16, in another style than the course's."""
 
-from tutorial_code import minimal_engine as engine
+from tutorial_code import minimal_engine
 
 
 def my_percentile(values, p):
@@ -9,7 +9,7 @@ def my_percentile(values, p):
 
 def my_admit_in_chunks(model, pool, running, waiting, seats, budget):
     for request in list(waiting)[: seats - len(running)]:
-        if not engine.extend(pool, request.page_table, len(request.ids)):
+        if not minimal_engine.extend(pool, request.page_table, len(request.ids)):
             break
         waiting.remove(request)
         running.append(request)
@@ -17,18 +17,18 @@ def my_admit_in_chunks(model, pool, running, waiting, seats, budget):
     while reading and budget:
         request = reading.pop(0)
         T = len(request.ids[request.held : -1][:budget])
-        engine.run(model, pool, [request], T)
+        minimal_engine.run(model, pool, [request], T)
         budget -= T
 
 
 def my_make_room(pool, running, waiting):
     served = 0
     while served < len(running):
-        if engine.extend(pool, running[served].page_table, len(running[served].ids)):
+        if minimal_engine.extend(pool, running[served].page_table, len(running[served].ids)):
             served += 1
         else:
             waiting.appendleft(running.pop())
-            engine.release(pool, waiting[0].page_table)
+            minimal_engine.release(pool, waiting[0].page_table)
             waiting[0].held = 0
 
 
@@ -37,5 +37,5 @@ def my_cancel(pool, running, waiting, request):
         waiting.remove(request)
     elif request in running:
         running[:] = [other for other in running if other is not request]
-        engine.release(pool, request.page_table)
+        minimal_engine.release(pool, request.page_table)
         request.held = 0

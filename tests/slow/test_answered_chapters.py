@@ -34,7 +34,7 @@ def answered(stub, answers):
 def shown(cell):
     """A cell's output as text, without the values that depend on the machine."""
     text = "".join(output.get("text") or output.data["text/plain"] for output in cell.outputs)
-    return re.sub(r"(?m)^(\[this machine\][^:]*:).*", r"\1", text)
+    return re.sub(r"(?m)^(\[this machine\][^:]*:).*(\n  \| .*)*", r"\1", text)
 
 
 @each_driven_chapter
