@@ -58,7 +58,7 @@ class OrderedOutput:
         return saved
 
     def _before_writing_out_of_turn(self) -> None:
-        """A stream has nowhere to note which rows these are."""
+        """Write them as they are. A stream has no file beside it to note which rows they are."""
 
     def _open(self) -> TextIO:
         assert self._file
@@ -96,7 +96,7 @@ def _append(file: TextIO, text: str) -> None:
         file.flush()
     except OSError:
         if size is not None:
-            with suppress(OSError):  # a pipe or a device takes nothing back
+            with suppress(OSError):  # what went to a pipe or a device cannot be undone
                 os.ftruncate(file.fileno(), size)
         abandon(file)
         raise

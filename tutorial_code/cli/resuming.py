@@ -100,7 +100,7 @@ def _is_row(line: bytes, prompt: PromptRecord) -> bool:
 
 
 def _starts_row(line: bytes, prompt: PromptRecord) -> bool:
-    """Whether the line agrees with the prompt's row, up to where the model has a say."""
+    """Whether the line agrees with the prompt's row, up to the text that the model made."""
     known = os.path.commonprefix([_row_of(prompt, ""), _row_of(prompt, None)])  # noqa: RUF071
     return line[: len(known)] == known[: len(line)]
 

@@ -36,7 +36,7 @@ class Table:
         spaced = len(names) > 1 and all(cell[:1] == " " for cell in self.header[1 : len(names)])
         for line, cells in self._rows_below(strict=True, skipinitialspace=spaced):
             origin = f"{self.name}, line {line}"
-            # Even one empty cell too many may be a prompt's last comma.
+            # One cell too many is refused even if empty, as a prompt may have ended in a comma.
             if not len(names) <= len(cells) <= len(self.header) or _filled(cells[len(names) :]):
                 raise ValueError(
                     f"{origin}: {len(cells)} cells, but the header has {len(names)} columns; a "

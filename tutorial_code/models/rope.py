@@ -32,7 +32,7 @@ class Rope:
 
         pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
         frequency = 1 / theta ** (2 * pairs / head_dim)
-        # To stretch the context, each kind slows some pairs by `factor`: `slow` says how fully.
+        # To stretch the context, each kind slows some pairs by `factor`: `slow` says how much.
         factor, trained = settings.get("factor", 1), settings["original_max_position_embeddings"]
         slow = torch.ones_like(pairs)
         self.gain = 1.0
