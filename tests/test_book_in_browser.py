@@ -216,7 +216,7 @@ def test_a_search_hit_inside_code_can_be_read(page, site, theme):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("glossary", "The share of guessed tokens"),
+        ("glossary", "The chance that the model agrees"),
         ("symptoms", "The pads are on the right, unmasked"),
         ("docs/api", "The most tokens to add to a prompt"),
         ("docs/cli", "The type of number that the model computes in"),
@@ -255,7 +255,7 @@ def test_on_a_phone_sentences_wrap_and_columns_of_numbers_do_not(page, site):
     page.set_viewport_size(NARROW)
     assert overflow("02_sampling.html", "The best thing about rain is") == 0
     assert overflow("03_padding_bug.html", "before: ' Tuesday") == 0
-    assert overflow("08_continuous_batching.html", "tensor([[100, 101") > 0
+    assert overflow("08_continuous_batching.html", "0, 106,") > 0
 
 
 @pytest.mark.parametrize(("width", "stays_open"), [(390, False), (1280, True)])

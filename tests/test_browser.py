@@ -18,7 +18,7 @@ from playwright.sync_api import expect
 import run
 from tests.browsing import DESKTOP, PATIENCE
 from tests.browsing import browser as browser
-from tests.course import CHAPTERS, ROOT, code_cells, each_chapter, tags, widget_cells
+from tests.course import CHAPTERS, ROOT, code_cells, tags, widget_cells
 from tests.sample_book import AWKWARD, AWKWARD_SHOWN
 from tutorial_code.teaching.execute import METADATA
 from tutorial_code.teaching.labels import cjk_fonts
@@ -133,7 +133,13 @@ def test_jupyterlab_listens_on_loopback_and_wants_its_token(browser, server):
     assert visitor.get(f"{url}api/contents?token={token}").ok
 
 
-@each_chapter
+@pytest.mark.parametrize(
+    "chapter",
+    [
+        pytest.param(chapter, id=chapter.stem, marks=[] if number < 6 else [pytest.mark.extra])
+        for number, chapter in enumerate(CHAPTERS)
+    ],
+)
 def test_moving_a_widget_changes_its_picture(lab, chapter):
     cells = widget_cells(chapter)
     lab.run([new_code_cell(cell.source) for cell in cells])

@@ -23,7 +23,8 @@ from tutorial_code import (
 
 FAMILIES = ["llama", "llama-yarn", "mistral", "qwen2-window", "qwen3", "gpt2"]
 MODELS = [(family, "scratch") for family in FAMILIES] + [
-    (family, "transformers") for family in [*FAMILIES, *tiny.ADAPTED]
+    pytest.param(family, "transformers", marks=[] if family == "llama" else [pytest.mark.extra])
+    for family in [*FAMILIES, *tiny.ADAPTED]
 ]
 every_model = pytest.mark.parametrize(("family", "backend"), MODELS)
 seeded = settings(

@@ -212,7 +212,7 @@ def test_two_threads_share_one_cache(tiny_model, models, size):
     ("loop", "modules"),
     [
         (generate, {"generation", "cache", "prompt_cache"}),
-        (generate_continuous, {"continuous"}),
+        (generate_continuous, {"continuous", "scheduler"}),
     ],
 )
 def test_ctrl_c_at_each_line_of_a_call(tiny_model, loop, modules):
