@@ -162,8 +162,7 @@ class Scheduler:
         if twins or not self.runner.model.runs_unpadded:
             self._prefill(chunks, twins)
             chunks = {}
-        if self.running:
-            yield from self._decode(chunks)
+        yield from self._decode(chunks)
         while self._last_events:
             yield self._last_events.popleft()
 

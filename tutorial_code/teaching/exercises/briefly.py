@@ -30,7 +30,7 @@ def call(attempt: Attempt, **arguments: Any) -> Any:
         result = attempt(*(arguments | copies).values())
     finally:
         shown = ", ".join(describe(name, value) for name, value in arguments.items())
-        attempt.last_call = f"{attempt.last_call.partition('(')[0]}({shown})"
+        attempt.last_call = f"{attempt.name}({shown})"
     for name, before in data.items():
         attempt.require(
             _equal(copies[name], before),

@@ -205,7 +205,7 @@ def make_room(attempt: Attempt) -> None:
             ) from error
         finally:
             attempt.last_call = (
-                f"{attempt.last_call.partition('(')[0]}(messages, size, {limit=}, {target=}),\n"
+                f"{attempt.name}(messages, size, {limit=}, {target=}),\n"
                 f"with the messages {chat}, of 10 tokens each (s is system, u user, a assistant, "
                 "t tool)"
             )
@@ -225,7 +225,7 @@ def make_room(attempt: Attempt) -> None:
     hint = "Messages differ in size, and a template adds tokens. Call `size` on the whole list."
     got = attempt(messages, letters, 35, 34)
     attempt.last_call = (
-        f"{attempt.last_call.partition('(')[0]}(messages, size, limit=35, target=34),\n"
+        f"{attempt.name}(messages, size, limit=35, target=34),\n"
         f"with the messages {chat}, where the size is 7 and one for each letter"
     )
     attempt.expect(names(got), "s u2 a2-which-is-long u3 a3 u4", what="the messages", hint=hint)

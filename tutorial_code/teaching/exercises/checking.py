@@ -33,14 +33,14 @@ class Attempt:
     """The reader's function or class. Call it as usual: it remembers the input for the report."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name = name
+        self.name = name
         self.function = function
         self.last_call = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Written down first, because the attempt may change its arguments.
         shown = [*map(_describe, args), *(f"{k}={_describe(v)}" for k, v in kwargs.items())]
-        self.last_call = f"{self._name}({', '.join(shown)})"
+        self.last_call = f"{self.name}({', '.join(shown)})"
         return self.function(*args, **kwargs)
 
     def expect(

@@ -32,7 +32,7 @@ def extend(attempt: Attempt) -> None:
             result = attempt(pool, table, tokens)
         finally:
             shown = f"a pool with page_size=4 and users={users}, page_table={old}, tokens={tokens}"
-            attempt.last_call = f"{attempt.last_call.partition('(')[0]}({shown})"
+            attempt.last_call = f"{attempt.name}({shown})"
         attempt.expect(result, size is not None, hint=hint)
         if size and size > len(old) == len(table):
             hint = "Add the pages to the list that you were given, with `append`."
@@ -54,7 +54,6 @@ def extend(attempt: Attempt) -> None:
 @check.exercise
 def PagedCache(attempt: Attempt) -> None:
     pool, twin = Pool(6, 4), Pool(6, 4)
-    name = attempt.last_call
     for page_tables, positions in (
         ([[3, 0]], [[0, 1, 2, 3, 4]]),
         ([[1]], [[0, 1, 2]]),
@@ -66,7 +65,7 @@ def PagedCache(attempt: Attempt) -> None:
             k, v = torch.randn(2, len(at), 3, at.shape[1], 5)
             cache = attempt(pool, tables.clone())
             attempt.last_call = (
-                f"{name}(a pool with page_size=4, {page_tables})"
+                f"{attempt.name}(a pool with page_size=4, {page_tables})"
                 f".update({layer}, k, v, {positions}), where k is {list(k.shape)}"
             )
             got = cache.update(layer, k.clone(), v.clone(), at.clone())

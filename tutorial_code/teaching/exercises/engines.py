@@ -82,7 +82,7 @@ def compare(
     try:
         result = attempt(*(getattr(got, name) for name in arguments.split()), *settings.values())
     finally:
-        attempt.last_call = f"{attempt.last_call.partition('(')[0]}({shown}), with {before}"
+        attempt.last_call = f"{attempt.name}({shown}), with {before}"
     wanted = reference(*(getattr(want, name) for name in arguments.split()), *settings.values())
 
     for part in ("running", "waiting"):

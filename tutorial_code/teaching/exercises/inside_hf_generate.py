@@ -16,7 +16,7 @@ FILL = 10
 
 @check.exercise
 def cached_attention(attempt: Attempt) -> None:
-    cache, twin, name = minimal.Cache(6), minimal.Cache(6), attempt.last_call
+    cache, twin, name = minimal.Cache(6), minimal.Cache(6), attempt.name
     for given in ([[0, 1, 2], [-1, 0, 1]], [[3], [2]], [[4, 5], [3, 4]]):
         positions = torch.tensor(given)
         for layer in range(2):
@@ -58,7 +58,7 @@ def small_llama() -> Any:
 
 @check.exercise
 def hook(attempt: Attempt) -> None:
-    model, name = small_llama(), attempt.last_call
+    model, name = small_llama(), attempt.name
     calls: list[list[list[int]]] = []  # the positions in each call of the model
 
     def note(_: Any, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:

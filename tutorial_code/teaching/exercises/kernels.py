@@ -17,7 +17,7 @@ _UNWRITTEN = 777.0  # what y holds before the call
 
 def _run(attempt: Attempt, x: torch.Tensor, weight: Array, M: int) -> torch.Tensor:
     y = np.full((*x.shape[:-1], M), _UNWRITTEN, np.float32)
-    name = attempt.last_call.partition("(")[0]
+    name = attempt.name
     try:
         attempt(x.numpy().copy(), weight, y)
     finally:  # the numbers are random, so the shapes say more
