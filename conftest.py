@@ -14,6 +14,9 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     cores = (os.cpu_count() or 1) // 2  # the count includes hyperthreads
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(workers))))
 
+# Without this, an assertion that fails in one of the tests' helpers does not show its values.
+pytest.register_assert_rewrite("recorded", "tiny", "tests.browsing", "tests.clones")
+
 
 def pytest_configure(config):
     if not config.getoption("nbval", default=False):

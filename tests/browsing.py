@@ -2,6 +2,9 @@
 
 import re
 import shutil
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -33,14 +36,34 @@ def site(tmp_path_factory):
     return folder
 
 
+def watch(page):
+    """A list that collects the page's script errors, missing files and requests to any host."""
+    faults = []
+
+    # A request is judged when it is made, since it may never end: Chromium asks for a page's
+    # icons after the page has loaded, and cancels them if the test moves on.
+    def made(request):
+        url = urlsplit(request.url)
+        if url.scheme in ("http", "https"):
+            faults.append(f"request to a host: {request.url}")
+        elif url.scheme == "file" and not Path(url2pathname(url.path)).is_file():
+            faults.append(f"missing file: {request.url}")
+
+    def failed(request):
+        if request.failure != "net::ERR_ABORTED":
+            faults.append(f"{request.failure}: {request.url}")
+
+    page.route(re.compile("^https?:"), lambda route: route.abort())
+    page.on("request", made)
+    page.on("requestfailed", failed)
+    page.on("pageerror", lambda error: faults.append(f"script error: {error.message}"))
+    return faults
+
+
 @pytest.fixture
 def page(browser):
-    """A page on which a script error, a missing file or a request to any host fails the test."""
-    page = browser.new_page(viewport=DESKTOP)
-    faults = []
-    page.route(re.compile("^https?:"), lambda route: route.abort())
-    page.on("requestfailed", lambda request: faults.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error.message))
-    yield page
-    assert faults == []
-    page.close()
+    """A page on which any fault that `watch` finds fails the test."""
+    with browser.new_page(viewport=DESKTOP) as page:
+        faults = watch(page)
+        yield page
+        assert faults == []
