@@ -79,7 +79,7 @@ def constraint(repeats: int) -> None:
         prompts = [chat_prompt(tokenizer(), request.format(name)) for name in NAMES[:rows]]
         records = generate(ours(), prompts, tokenizer=tokenizer(), constraint=schema)
         work = Work(prompts, [len(done.token_ids) for done in records])
-        title = f"A JSON Schema on {rows} rows, {sum(work.lengths)} new tokens, without the prefill"
+        title = f"A JSON Schema, batch of {rows}, {sum(work.lengths)} new tokens, prefill left out"
         print_race(title, race(contenders, work, work, 5 * repeats))
 
 
