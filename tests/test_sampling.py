@@ -138,7 +138,7 @@ def test_a_draw_does_not_depend_on_which_losers_were_kept():
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        *[("top_k", -1, ValueError), ("top_k", 2.5, TypeError), ("top_k", True, TypeError)],
+        *[("top_k", -2, ValueError), ("top_k", 2.5, TypeError), ("top_k", True, TypeError)],
         *[("top_p", 0, ValueError), ("top_p", 1.1, ValueError), ("min_p", -0.1, ValueError)],
         *[("typical_p", 2, ValueError), ("repetition_penalty", 0, ValueError)],
         *[("temperature", math.nan, ValueError), ("temperature", None, TypeError)],
@@ -150,9 +150,12 @@ def test_bad_settings_are_named(name, value, error):
         Sampling(**{name: value})
 
 
-def test_top_k_of_zero_is_no_filter():
+@pytest.mark.parametrize(
+    "off", [{"top_k": 0}, {"top_k": -1}, {"top_p": 1}, {"min_p": 0}, {"logit_bias": {}}], ids=str
+)
+def test_vllms_ways_to_turn_a_filter_off(off):
     logits = torch.arange(5.0)
-    assert torch.equal(Sampling(top_k=0).probabilities(logits), Sampling().probabilities(logits))
+    assert torch.equal(Sampling(**off).probabilities(logits), Sampling().probabilities(logits))
 
 
 def test_a_subclass_may_add_fields():

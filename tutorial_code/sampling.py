@@ -125,7 +125,7 @@ class Sampling:
             if kind is Real and not math.isfinite(value):
                 raise ValueError(f"{name} must be finite, got {value!r}")
         for name, allowed, rule in (
-            ("top_k", self.top_k is None or self.top_k >= 0, "at least 1, or 0 for no filter"),
+            ("top_k", self.top_k is None or self.top_k >= -1, "at least 1, or 0 or -1 for all"),
             ("top_p", self.top_p is None or 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("min_p", self.min_p is None or 0 <= self.min_p <= 1, "from 0 to 1"),
             ("typical_p", self.typical_p is None or 0 < self.typical_p <= 1, "above 0, at most 1"),
@@ -189,7 +189,8 @@ class Sampling:
             logits = torch.where(logits == math.inf, 0.0, -math.inf)
 
         token_ids = torch.arange(len(logits), device=logits.device)
-        if self.top_k:  # a temperature changes no rank, so this can go first
+        # A temperature changes no rank, so top-k can go first.
+        if self.top_k is not None and self.top_k > 0:
             token_ids = keep_top_k(logits, self.top_k).nonzero()[:, 0]
             logits = logits[token_ids]
         temperature = min(max(self.temperature, 1e-30), 1e30)  # what float32 can divide by
