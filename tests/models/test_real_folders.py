@@ -92,7 +92,7 @@ def test_weights_that_were_saved_inside_a_wrapper(copy_of, family, rename):
 )
 def test_a_broken_config_is_named(copy_of, family, name, change, message):
     path = (folder := copy_of(family)) / name
-    path.write_text(change(path.read_text()))
+    path.write_text(change(path.read_text("utf-8")), "utf-8")
     with pytest.raises(ValueError, match=rf"[/\\]{name}.*{message}"):
         load(folder)
 

@@ -64,7 +64,7 @@ def load(
         name_or_folder: a name on the Hugging Face Hub, or a folder with a checkpoint. If it is
             a LoRA adapter, its base model is loaded too.
         dtype: "float32", "bfloat16" or "float16", or that `torch.dtype`.
-        device: "auto" takes a GPU if there is one.
+        device: "auto" takes a GPU if there is one, but not Apple's, which needs "mps".
         backend: "scratch" for our models, "transformers" for its model in our adapter, or "auto"
             for ours where they support the whole config. "numba" runs the Llama family on our own
             CPU kernels, where a row gets the same bits in any batch.
@@ -321,7 +321,9 @@ def _load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 
 def _usable_device(device: str | torch.device) -> torch.device:
     if device == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        # Apple's GPU (MPS) is untried, and some releases of torch misread attention masks on it.
+        found = torch.accelerator.current_accelerator(check_available=True)
+        return found if found is not None and found.type != "mps" else torch.device("cpu")
     try:
         return torch.zeros(1, device=device).nonzero().device  # "meta" cannot compute
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
