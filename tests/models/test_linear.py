@@ -52,7 +52,7 @@ def test_a_packed_layer_equals_a_plain_one(rows, quantize, published, outputs):
 def test_the_half_kernel_does_not_search_its_packed_weight_for_overrides(monkeypatch):
     """The search changes no result, and only a benchmark would show what it costs."""
     if not linear.works(linear.half_kernel, torch.float32):
-        pytest.skip("this build of torch has no FBGEMM")
+        pytest.skip("only torch for Linux on x86 has FBGEMM")
     product, asked = linear.half_kernel(torch.ones(4, 4), None), []
 
     def record(self, name):
@@ -90,6 +90,17 @@ def test_a_missing_or_wrong_operator_falls_back(checkpoint, monkeypatch, fault, 
     model, _ = load(checkpoint("qwen2"), device="cpu", quantize=quantize)
     assert not kernels_of(model)
     torch.testing.assert_close(prefill(model, PROMPTS).logits, expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt"])
+def test_only_pack_false_gives_gradients_on_any_cpu(checkpoint, monkeypatch, family, has_kernels):
+    """Or code that plots a model's logits would work on Linux and raise on a Mac."""
+    if not has_kernels:
+        monkeypatch.setattr(linear, "works", lambda *_: False)
+    for pack in (True, False):
+        model, _ = load(checkpoint(family), device="cpu", pack=pack)
+        assert {weight.requires_grad for weight in model.parameters()} == {not pack}
 
 
 def test_a_quantisation_format_is_one_entry_in_a_table(checkpoint, monkeypatch):

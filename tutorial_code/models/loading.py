@@ -116,6 +116,7 @@ def load(
         config = hf_model.config
 
     model: Any = None
+    keeps_layers = None
     if backend != "transformers":
         try:
             if trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
@@ -148,6 +149,9 @@ def load(
         elif quantize:
             raise ValueError(f"quantize={quantize!r} cannot be used: {keeps_layers}")
     finish_packing(model, dtype)
+    if pack and device.type == "cpu" and not keeps_layers:
+        # Also where torch has no kernel to pack for, so that a program acts alike on any system.
+        model.requires_grad_(False)
 
     if tokenizer is not None:
         tokenizer.name_or_path = os.fspath(name_or_folder)

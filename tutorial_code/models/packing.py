@@ -41,8 +41,10 @@ def replace_layers(
         model.set_submodule(path, make(path, model.get_submodule(path)))
 
     paths = [path for path, module in model.named_modules() if type(module) in kinds]
+    # Only the CPU packs, and Apple's GPU crashes or hangs if threads copy to it at once.
+    on_cpu = {weight.device.type for weight in model.parameters()} - {"meta"} == {"cpu"}
     with ThreadPoolExecutor(min(torch.get_num_threads(), 4)) as pool:
-        list(pool.map(replace, reversed(paths)))
+        list((pool.map if on_cpu else map)(replace, reversed(paths)))
 
 
 def finish_packing(model: Packable, dtype: torch.dtype) -> None:
@@ -54,7 +56,6 @@ def finish_packing(model: Packable, dtype: torch.dtype) -> None:
                 model.set_submodule(path, PackedNorm(module))
         model.packed_weights = sum(layer.in_features * layer.out_features for layer in packed)
         model.packed_dtype = dtype
-        model.requires_grad_(False)
 
 
 def fast_linear(weight: Tensor, bias: Tensor | None, pack: bool, quantize: str | None) -> nn.Module:
