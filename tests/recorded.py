@@ -84,7 +84,7 @@ def inside_transformers(**options):
 
 def command_line(from_a_file, *flags):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as out:
-        (path := Path(folder, "prompts.txt")).write_text("\n".join(TEXTS))
+        (path := Path(folder, "prompts.txt")).write_text("\n".join(TEXTS), "utf-8")
         prompts = [f"--prompts-file={path}"] if from_a_file else [f"--prompt={t}" for t in TEXTS]
         fixed = f"--hf-model {GPT2} --device cpu --max-new-tokens 8 --batch-size 3 --output -"
         assert main([*fixed.split(), *prompts, *flags]) == 0
@@ -106,7 +106,7 @@ CALLS = {
 }
 
 if __name__ == "__main__":
-    known = json.loads(FILE.read_text()) if FILE.exists() else {}
+    known = json.loads(FILE.read_bytes()) if FILE.exists() else {}
     known |= {name: call() for name, call in CALLS.items() if name not in known}
     lines = [f"  {json.dumps(name)}: {json.dumps(tokens)}" for name, tokens in known.items()]
     FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -3,7 +3,7 @@ import json
 import pytest
 import recorded
 
-RECORDED = json.loads(recorded.FILE.read_text())
+RECORDED = json.loads(recorded.FILE.read_bytes())
 
 
 @pytest.mark.parametrize("name", sorted({*recorded.CALLS, *RECORDED}))

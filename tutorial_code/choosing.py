@@ -9,7 +9,7 @@ from torch import Tensor
 from .options import GREEDY
 from .processors import apply_checked
 from .rows import Choice, Row
-from .sampling import Sampling, draw, noise_key
+from .sampling import Sampling, distributions, draw, exponential_noise, noise_key
 
 
 def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
@@ -19,23 +19,44 @@ def choose(rows: Sequence[Row], logits: Tensor) -> Iterator[tuple[Row, Choice]]:
         rows, logits = [rows[place] for place in places], logits[places]
     logits = logits.float()
     logprobs = logits.log_softmax(-1)
-    best = logits.max(-1, keepdim=True).indices  # the argmax, which is all that a greedy row needs
-    best_ids, best_logprobs = best[:, 0].tolist(), logprobs.gather(-1, best)[:, 0].tolist()
+    # A CPU is fastest with one row at a time, since the filters then work on a shortlist of the
+    # vocabulary. But that reads tensors several times a row, and each read waits for a GPU.
+    at_once = not logits.is_cpu and all(type(row.options.sampling) is Sampling for row in rows)
+    if at_once and not all(map(_takes_best, rows)):
+        ids, chances = _draw_at_once(rows, logits)
+    else:
+        ids = logits.max(-1, keepdim=True).indices  # the argmax is all that a greedy row needs
+        chances = logits.new_ones(ids.shape)
+    picks = torch.cat([ids.float(), chances, logprobs.gather(-1, ids)], -1).tolist()
+    tops = _top_logprobs(rows, logprobs)
 
     for place, row in sorted(enumerate(rows), key=lambda pair: pair[1].index):
         if row.finished:  # a stream's reader has just cancelled it
             continue
-        options = row.options
-        edits_logits = options.processors or len(row.token_ids) < options.min_new_tokens
-        takes_best = options.sampling == GREEDY and not edits_logits
-        if takes_best and not math.isnan(best_logprobs[place]):  # for a NaN, `else` raises an error
-            top = _top_logprobs(row, logprobs[place]) if options.top_logprobs else {}
-            yield row, Choice(best_ids[place], best_logprobs[place], 0.0, top)
-        else:
-            # One row at a time, since its filters then work on a shortlist of the vocabulary.
+        token_id, prob, logprob = picks[place]
+        if not (at_once or _takes_best(row)) or math.isnan(prob + logprob):  # a NaN raises here
             token_ids, probs = candidates(row, logits[place])
             drawn = draw(token_ids, probs, draw_key(row)) if len(token_ids) > 1 else 0
-            yield row, as_choice(row, int(token_ids[drawn]), float(probs[drawn]), logprobs[place])
+            token_id, prob = int(token_ids[drawn]), float(probs[drawn])
+            logprob = _checked(row, logprobs[place, token_id])
+        yield row, Choice(int(token_id), logprob, math.log(prob), tops[place])
+
+
+def _takes_best(row: Row) -> bool:
+    options = row.options
+    edits_logits = options.processors or len(row.token_ids) < options.min_new_tokens
+    return options.sampling == GREEDY and not edits_logits
+
+
+def _draw_at_once(rows: Sequence[Row], logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's token [B, 1] and its probability [B, 1], with no read from the device."""
+    pairs = zip(rows, logits, strict=True)
+    edited = [processed(row, penalised(row, own)).to(logits) for row, own in pairs]
+    probs = distributions([row.options.sampling for row in rows], torch.stack(edited))
+    keys = torch.tensor([[draw_key(row)] for row in rows], device=logits.device)
+    noise = exponential_noise(keys, torch.arange(logits.shape[-1], device=logits.device))
+    ids = (probs / noise).argmax(-1, keepdim=True)
+    return ids, probs.gather(-1, ids)
 
 
 def candidates(row: Row, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,13 +100,20 @@ def draw_key(row: Row, purpose: str = "draw", ahead: int = 0) -> int:
 
 def as_choice(row: Row, token_id: int, prob: float, logprobs: Tensor) -> Choice:
     """A token that was drawn with probability `prob`. `logprobs` [V] are the model's own."""
-    logprob = float(logprobs[token_id])
-    if math.isnan(logprob):
+    [top] = _top_logprobs([row], logprobs[None])
+    return Choice(token_id, _checked(row, logprobs[token_id]), math.log(prob), top)
+
+
+def _checked(row: Row, logprob: Tensor) -> float:
+    if math.isnan(value := float(logprob)):
         raise ValueError(f"row {row.index}: the model's logits contain NaN or infinity")
-    top = _top_logprobs(row, logprobs) if row.options.top_logprobs else {}
-    return Choice(token_id, logprob, math.log(prob), top)
+    return value
 
 
-def _top_logprobs(row: Row, logprobs: Tensor) -> dict[int, float]:
-    values, token_ids = logprobs.topk(row.options.top_logprobs)
-    return dict(zip(token_ids.tolist(), values.tolist(), strict=True))
+def _top_logprobs(rows: Sequence[Row], logprobs: Tensor) -> list[dict[int, float]]:
+    """Each row's best ids and their log-probabilities, from all of them [B, V]."""
+    counts = [row.options.top_logprobs for row in rows]
+    if not any(counts):
+        return [{} for _ in rows]
+    values, ids = (each.tolist() for each in logprobs.topk(max(counts)))
+    return [dict(zip(ids[i][:n], values[i][:n], strict=True)) for i, n in enumerate(counts)]

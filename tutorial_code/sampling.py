@@ -8,6 +8,7 @@ Each `keep_*` filter returns a mask over the last axis, true for the tokens that
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -69,7 +70,7 @@ def noise_key(*parts: int | str) -> int:
     return int.from_bytes(digest) >> 1
 
 
-def exponential_noise(key: int, token_ids: Tensor) -> Tensor:
+def exponential_noise(key: int | Tensor, token_ids: Tensor) -> Tensor:
     """An exponential random number for each id, which depends on the key and that id alone.
 
     So only the tokens that survive the filters need one, and there is no generator to carry.
@@ -208,6 +209,39 @@ class Sampling:
         if self.typical_p is not None and self.typical_p < 1:
             token_ids, probs = only(keep_typical(probs, self.typical_p).nonzero()[:, 0])
         return token_ids, probs
+
+
+def distributions(samplings: Sequence[Sampling], logits: Tensor) -> Tensor:
+    """`candidates` for a GPU: from logits [B, V] to probabilities [B, V], with no tensor read.
+
+    A row for which `candidates` would raise an error is NaN.
+    """
+    alike = defaultdict(list)
+    for place, s in enumerate(samplings):
+        alike[s.temperature, s.top_k, s.top_p, s.min_p, s.typical_p].append(place)
+    probs = torch.empty_like(logits)
+    for places in alike.values():
+        probs[places] = _filtered(samplings[places[0]], logits[places])
+    return probs.where(logits.amax(-1, keepdim=True) > -math.inf, math.nan)
+
+
+def _filtered(sampling: Sampling, logits: Tensor) -> Tensor:
+    best, best_id = logits.max(-1, keepdim=True)
+    if sampling.temperature <= 0:
+        return torch.zeros_like(logits).scatter(-1, best_id, 1.0)
+    logits = logits.where(best < math.inf, torch.where(logits == math.inf, 0.0, -math.inf))
+    if sampling.top_k is not None and sampling.top_k > 0:
+        logits = logits.where(keep_top_k(logits, sampling.top_k), -math.inf)
+    probs = apply_temperature(logits, min(max(sampling.temperature, 1e-30), 1e30)).softmax(-1)
+    for keep, value, off in (
+        (keep_top_p, sampling.top_p, 1),
+        (keep_min_p, sampling.min_p, 0),
+        (keep_typical, sampling.typical_p, 1),
+    ):
+        if value is not None and value != off:
+            probs = probs * keep(probs, max(value, 1e-30))
+            probs = probs / probs.sum(-1, keepdim=True)
+    return probs
 
 
 def _checked_bias(bias: Mapping[int, float]) -> dict[int, float]:
