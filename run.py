@@ -35,6 +35,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
@@ -65,6 +66,9 @@ MODELS = {
     "HuggingFaceTB/SmolLM3-3B": ["chat_template.jinja"],  # chapter 10 needs no more of it
     "distilbert/distilgpt2": _FILES,
 }
+
+# Windows allows a path 259 characters. torch's longest, in .venv, leaves this many for our folder.
+ROOM_ON_WINDOWS = 66
 
 CLASSROOM_COMMANDS = ("update", "reset", "check", "handout")
 PYTHON_COMMANDS = {
@@ -146,6 +150,28 @@ def torch_requirement(build: str) -> str:
     return f"torch=={TORCH_VERSION}+{build}"
 
 
+def windows_allows_long_paths() -> bool:
+    if sys.platform == "win32":
+        with suppress(ImportError, OSError):
+            import winreg
+
+            name = r"SYSTEM\CurrentControlSet\Control\FileSystem"
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, name) as key:
+                return bool(winreg.QueryValueEx(key, "LongPathsEnabled")[0])
+    return False
+
+
+def check_path_length(build: str) -> None:
+    """pip would fail only after the download, and with a message about a missing file."""
+    room = ROOM_ON_WINDOWS - (0 if build == "cpu" else len(f"+{build}"))  # a folder has its name
+    if sys.platform == "win32" and len(str(ROOT)) > room and not windows_allows_long_paths():
+        raise SetupError(
+            f"the path {ROOT} is too long for Windows to install torch under it: it has "
+            f"{len(str(ROOT))} characters, and {room} fit. Move the folder to a shorter path, "
+            r"such as C:\course, or enable long paths in Windows (see docs/install.md)"
+        )
+
+
 def install_packages(build: str) -> None:
     torch = torch_requirement(build)
     say(f"installing {torch}")
@@ -156,8 +182,9 @@ def install_packages(build: str) -> None:
         source = ["--extra-index-url", f"https://download.pytorch.org/whl/{build}"]
     if not pip_install(torch, *source):
         raise SetupError(
-            f"could not install {torch}; the reason is above. The first start needs a network, "
-            "and a system for which PyTorch has this build (see docs/install.md)"
+            f"could not install {torch}; the cause is in pip's output above. The first start "
+            "needs a network, 3 GB of free disk, a folder that can be written, and a system for "
+            "which PyTorch has this build (see docs/install.md)"
         )
     say("installing transformers, JupyterLab and the test tools")
     # torch is named again so that no other package can swap it for a different build.
@@ -192,6 +219,7 @@ def set_up(build: str | None) -> None:
     wanted = describe_installation(build or previous_build)
     if installed == wanted and venv_python().exists():
         return
+    check_path_length(wanted["torch_build"])
     if installed:
         # From here until the end .venv is in doubt, and an interruption must leave it so marked.
         stamp.write_text(json.dumps({"torch_build": previous_build}), encoding="utf-8")
@@ -296,7 +324,7 @@ def take_torch_build(arguments: list[str]) -> tuple[str | None, list[str]]:
         if not re.fullmatch(r"cpu|xpu|cu\d+|rocm[\d.]+", build):
             raise SetupError(f"--torch-build takes a name such as cpu or cu130, not {build!r}")
         if build != "cpu" and sys.platform == "darwin":
-            raise SetupError("macOS has one build of PyTorch, which can already use Apple's GPU")
+            raise SetupError("macOS has one build of PyTorch, so leave out --torch-build")
         return build, arguments[:index] + rest
     return None, arguments
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import BaseRequestHandler, TCPServer
@@ -28,6 +29,7 @@ class Machine:
         self.failing = None
         self.interrupted_at = None
         self.started = None
+        self.long_paths = 1
 
     def succeeds(self, command, quiet=False):
         line = " ".join(map(str, command[1:]))
@@ -64,6 +66,12 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "hand_over", machine.hand_over)
     monkeypatch.setattr(run, "hub_answers", lambda: True)
     monkeypatch.setattr(sys, "platform", "linux")
+    registry = SimpleNamespace(
+        HKEY_LOCAL_MACHINE=None,
+        OpenKey=lambda root, name: nullcontext(),
+        QueryValueEx=lambda key, name: ({"LongPathsEnabled": machine.long_paths}[name], 4),
+    )
+    monkeypatch.setitem(sys.modules, "winreg", registry)
     return machine
 
 
@@ -162,6 +170,35 @@ def test_macos_and_windows_take_plain_torch(machine, monkeypatch, platform):
     machine.run()
     assert machine.installs[0] == "-m pip install torch==2.13.0"
     assert ("Scripts" in machine.started[0]) == (platform == "win32")
+
+
+def test_a_path_too_long_for_windows_is_named_before_any_download(machine, monkeypatch, capsys):
+    monkeypatch.setattr(run, "ROOT", run.ROOT / ("course" * 11))
+    run.ROOT.mkdir()
+    (run.ROOT / "pyproject.toml").touch()
+    monkeypatch.setattr(sys, "platform", "win32")
+    machine.long_paths = 0
+    assert (machine.run(), machine.steps) == (1, [])
+    message = capsys.readouterr().err
+    assert "66 fit" in message and "shorter path" in message and "network" not in message
+    machine.long_paths = 1
+    assert machine.run() == 0
+
+
+@pytest.mark.parametrize(
+    ("platform", "build", "spare", "status"),
+    [
+        ("win32", "cpu", 0, 0),
+        ("win32", "cpu", -1, 1),
+        ("win32", "cu130", 5, 1),
+        ("darwin", "cpu", -1, 0),
+    ],
+)
+def test_just_the_paths_that_fit_are_taken(machine, monkeypatch, platform, build, spare, status):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(run, "ROOM_ON_WINDOWS", len(str(run.ROOT)) + spare)
+    machine.long_paths = 0
+    assert machine.run("--torch-build", build) == status
 
 
 @pytest.mark.parametrize("flag", [["--torch-build", "cu130"], ["--torch-build=cu130"]])
@@ -298,8 +335,8 @@ def test_set_up_output_stays_off_stdout_and_the_command_keeps_its_streams_and_ex
 
 
 def test_conda_and_run_py_install_the_same_things():
-    *conda, pip = yaml.safe_load((REPOSITORY / "environment.yml").read_text())["dependencies"]
-    extras = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    *conda, pip = yaml.safe_load((REPOSITORY / "environment.yml").read_bytes())["dependencies"]
+    extras = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))["project"]
     assert f"pytorch-cpu={run.TORCH_VERSION.rpartition('.')[0]}" in conda
     del extras["optional-dependencies"]["harness"]  # heavy, so only .ci/run installs it
     assert pip["pip"] == [
