@@ -1,6 +1,6 @@
 """Multiple choice behind a few-shot start, against lm-evaluation-harness's `hf` backend."""
 
-import os
+import io
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from importlib.util import find_spec
@@ -44,7 +44,7 @@ def through_the_harness(model: Any, batch_size: int | None = None) -> Callable[[
     def run(pairs: Pairs) -> list[float]:
         if batch_size:
             model.batch_size_per_gpu = batch_size
-        with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):  # its progress bars
+        with redirect_stderr(io.StringIO()):  # its progress bars
             answers = model.loglikelihood([Instance("loglikelihood", {}, p, 0) for p in pairs])
         return [logprob for logprob, _ in answers]
 

@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,11 +80,14 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
 
 def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    named = re.search(r"model name\s*: (.*)", info.read_text("utf-8")) if info.exists() else None
+    memory = "unknown"
+    with suppress(RuntimeError, OSError):  # psutil can fail on macOS
+        memory = f"{psutil.virtual_memory().total / 2**30:.0f}"
     return (
         f"{named[1] if named else platform.processor()} "
         f"({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}; "
+        f"{memory} GiB, {platform.system()}; "
         f"Python {platform.python_version()}, torch {torch.__version__}, "
         f"transformers {transformers.__version__}"
     )

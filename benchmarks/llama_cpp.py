@@ -32,7 +32,7 @@ def instructions(program: Path) -> str:
     folder = program.resolve().parent
     for library in (*folder.glob("libllama.*"), *folder.parent.glob("lib/libllama.*")):
         command = [sys.executable, "-c", ASK_FOR_INSTRUCTIONS, str(library)]
-        if answer := subprocess.run(command, capture_output=True, text=True).stdout.strip():
+        if answer := subprocess.run(command, capture_output=True, encoding="utf-8").stdout.strip():
             return answer
     return "unknown, since it has no shared library to ask"
 
@@ -92,7 +92,9 @@ def whole_call(path: Path, flash_attention: str) -> Callable[[Work], Timed]:
         options += f" -t {threads} -tb {threads} -ngl 0 --output-format jsonl"
         command = [PROGRAM, "-m", str(path), "-fa", flash_attention, *options.split()]
         for _ in range(5):  # now and then it exits before its logging thread has printed
-            output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            output = subprocess.run(
+                command, capture_output=True, encoding="utf-8", check=True
+            ).stdout
             if seconds := re.search(r'"t": ([\d.]+)', output):  # not JSON, as it may hold a nan
                 return Timed(float(seconds[1]))
         raise RuntimeError(f"{PROGRAM} printed no time")

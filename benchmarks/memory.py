@@ -24,7 +24,7 @@ CONTENDERS = {
 
 def peak_bytes() -> int:
     if sys.platform == "linux":  # getrusage would report the parent's peak, if that is higher
-        return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+        return 1024 * int(re.findall(rb"VmHWM:\s+(\d+)", Path("/proc/self/status").read_bytes())[0])
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

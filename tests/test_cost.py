@@ -1,10 +1,10 @@
 """Work and memory grow no faster than the job. These count; `benchmarks/` has the timings."""
 
 import hashlib
-import resource
 import sys
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -113,8 +113,10 @@ def test_the_index_gives_the_guesses_of_a_full_search(additions, limit):
         assert lookup_draft(ids, limit, index.earlier_ends()) == lookup_draft(ids, limit)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
 @pytest.mark.parametrize(("kind", "field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
 def test_a_ulimit_is_seen(kind, field):
+    resource = pytest.importorskip("resource", reason="Windows has no ulimit")
     limit, used = getattr(resource, kind), getattr(psutil.Process().memory_info(), field)
     before, model = resource.getrlimit(limit), Scripted([5])
     model.cache_bytes_per_token = GIB // 64
@@ -124,6 +126,16 @@ def test_a_ulimit_is_seen(kind, field):
             generate(model, [3] * 64)
     finally:
         resource.setrlimit(limit, before)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, OSError, psutil.AccessDenied])
+@pytest.mark.parametrize("function", ["virtual_memory", "Process"])
+def test_generation_goes_on_if_psutil_raises(monkeypatch, function, error):
+    monkeypatch.setattr(psutil, function, broken := mock.Mock(side_effect=error))
+    model = Scripted([5])
+    model.cache_bytes_per_token = 2**25
+    assert generate(model, [3, 3], max_new_tokens=2)[0].token_ids == [5, 5]
+    assert broken.called
 
 
 @pytest.mark.parametrize("has_psutil", [True, False])

@@ -43,14 +43,14 @@ def _available(device: torch.device) -> int | None:
 
 
 def _room_in_machine() -> Iterator[int]:
-    """Free memory, and the room under `ulimit`. Without psutil, we assume that none is in use."""
+    """Free memory, and the room under `ulimit`. If psutil fails, none counts as in use."""
     used = None
     try:
         import psutil
 
         used = psutil.Process().memory_info()
         yield psutil.virtual_memory().available
-    except ImportError:
+    except Exception:  # it may be missing, or raise on a Mac or in a sandbox
         with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
             yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(ImportError):  # nor ulimit
@@ -63,12 +63,17 @@ def _room_in_machine() -> Iterator[int]:
 
 def _room_in_container() -> Iterator[int]:
     """The room under the cap of our control group, and of each group around it."""
-    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []
-    groups = dict(line.split(":", 2)[1:] for line in lines)
+    groups: dict[str, str] = {}
+    with suppress(OSError, ValueError):  # only Linux has them
+        groups = dict(line.split(":", 2)[1:] for line in _lines(_OWN_GROUPS))
     for version, cap, use, droppable in _GROUP_FILES:
         own = Path(groups.get(version, "").lstrip("/"))
         for folder in (_ALL_GROUPS / version / group for group in (own, *own.parents)):
             with suppress(OSError, ValueError):  # there is no such group, or its cap is "max"
-                room = int((folder / cap).read_text()) - int((folder / use).read_text())
-                parts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                room = int((folder / cap).read_bytes()) - int((folder / use).read_bytes())
+                parts = dict(map(str.split, _lines(folder / "memory.stat")))
                 yield room + int(parts.get(droppable, 0))
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()
