@@ -1,12 +1,15 @@
-"""How Numba compiles the kernels, and which CPU it compiles them for."""
+"""How Numba compiles the kernels, for which CPU, and how the result is kept on disk."""
 
 import hashlib
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from numba import config, njit
 from numba.core.codegen import get_host_cpu_features
+from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,3 +37,40 @@ def edition() -> str:
     """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return f"{hashlib.sha256(sources).hexdigest()} {config.BOUNDSCHECK} {config.OPT}"
+
+
+def cache_on_disk(function: Any) -> bool:
+    """Like `cache=True`, but no trouble with the disk is an error. False if nothing can be kept."""
+    try:
+        function.enable_caching()
+    except RuntimeError:  # neither the package's folder nor the user's home can be written
+        return False
+    function._cache._cache_file = _CheckedFiles(function._cache._cache_file)
+    return True
+
+
+class _CheckedFiles:
+    """Numba's cache files, with a checksum, as damaged machine code would crash the process.
+
+    An entry also holds its key. After a failed write, the index may name the file of another.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self._files = files
+
+    def save(self, key: Any, code: Any) -> None:
+        content = dumps((key, code))
+        with suppress(Exception):  # such as a full disk
+            self._files.save(key, (hashlib.sha256(content).digest(), content))
+
+    def load(self, key: Any) -> Any:
+        """None makes Numba compile, and save the result over whatever was damaged."""
+        try:
+            checksum, content = self._files.load(key) or (None, b"")
+            if checksum == hashlib.sha256(content).digest():
+                saved_key, code = pickle.loads(content)
+                return code if saved_key == key else None
+        except Exception:  # a damaged pickle can raise anything
+            with suppress(OSError):
+                self._files.flush()  # writes an empty index
+        return None

@@ -22,7 +22,7 @@ from numba import njit, typeof
 from numba.core import event
 
 from .atomics import claim, count_up, give_way, peek
-from .compiling import OPTIONS, edition
+from .compiling import OPTIONS, cache_on_disk, edition
 from .forward import Sizes, Weights, Work, run_job
 from .places import Places
 from .plan import WAITS_FOR
@@ -32,6 +32,10 @@ from .weights import Array
 NEXT, DONE, HAS_LEADER = 0, 16, 32
 PATIENCE = 2000  # how often a thread looks for a job in vain before it offers its core to others
 NOTICE = "Compiling the kernels for this CPU. It takes some seconds, and the result is kept."
+NOTICE_IF_NOT_KEPT = (
+    "Compiling the kernels for this CPU. It takes some seconds. To keep the result, "
+    "set NUMBA_CACHE_DIR to a folder that can be written."
+)
 
 
 def _take_jobs(edition: str) -> Any:
@@ -55,10 +59,11 @@ def _take_jobs(edition: str) -> Any:
             else:
                 give_way()
 
-    return njit(**OPTIONS, nogil=True, cache=True, no_cfunc_wrapper=True)(take_jobs)
+    return njit(**OPTIONS, nogil=True, no_cfunc_wrapper=True)(take_jobs)
 
 
 take_jobs = _take_jobs(edition())
+_is_kept = cache_on_disk(take_jobs)
 
 
 def run(jobs: Array, first: int, end: int, threads: int, *arguments: Any) -> None:
@@ -108,7 +113,7 @@ class _Notice(event.Listener):
 
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"] is take_jobs:
-            print(NOTICE, file=sys.stderr, flush=True)
+            print(NOTICE if _is_kept else NOTICE_IF_NOT_KEPT, file=sys.stderr, flush=True)
 
     def on_end(self, ended: Any) -> None: ...
 
