@@ -2,11 +2,14 @@
 
 import importlib
 import os
+import re
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent
+ON_LINUX = sys.platform == "linux" and hasattr(os, "fork")  # tests/other_systems hides fork
 
 # Workers share the cores. With more threads than cores, torch is many times slower. It reads the
 # variable when tests/conftest.py imports it, which is before any hook of ours runs.
@@ -33,8 +36,11 @@ def pytest_configure(config):
 def fail_if_skipped_in_ci(report):
     in_ci = os.environ.get("CI", "").lower() in ("true", "1")
     if in_ci and report.skipped and not hasattr(report, "wasxfail"):
-        report.outcome = "failed"
-        report.longrepr = f"Nothing may be skipped in CI. {report.longrepr[-1]}"
+        reason = report.longrepr[-1]
+        # Other systems lack things that no one can install. Such a reason must name a system.
+        if ON_LINUX or not re.search("Linux|macOS|POSIX|Windows", reason):
+            report.outcome = "failed"
+            report.longrepr = f"Nothing may be skipped in CI. {reason}"
     return report
 
 

@@ -12,7 +12,7 @@ IDS = tiny.random_ids(30)
 
 
 def edit(folder, name="config.json", without=(), **fields):
-    old = json.loads((folder / name).read_text())
+    old = json.loads((folder / name).read_bytes())
     (folder / name).write_text(json.dumps({k: old[k] for k in old if k not in without} | fields))
 
 

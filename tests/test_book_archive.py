@@ -50,10 +50,19 @@ def test_a_clones_archive_has_the_tracked_files_and_none_of_a_readers(clone):
     before = pack(clone)
     assert list(entries(before)) == [*PROJECT, LISTING]
     write(clone, READERS + STRAYS + AMONG_THE_PROJECTS)
-    (clone / "link").symlink_to(clone / "notes.txt")
-    git(clone, "add", "--force", "link", *READERS)
+    git(clone, "add", "--force", *READERS)
     os.utime(clone / "run.py", (10**9, 10**9))
     (clone / "run.py").chmod(0o700)
+    assert pack(clone) == before
+
+
+def test_a_tracked_link_is_left_out(clone):
+    before = pack(clone)
+    try:
+        (clone / "link").symlink_to(clone / "run.py")
+    except OSError:
+        pytest.skip("Windows makes symbolic links only in Developer Mode")
+    git(clone, "add", "link")
     assert pack(clone) == before
 
 

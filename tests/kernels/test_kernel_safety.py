@@ -1,7 +1,9 @@
 """No input reaches memory that is not its own, and no use of threads hangs the kernels."""
 
 import multiprocessing
+import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -131,8 +133,12 @@ def test_a_pass_ends_if_no_helper_comes(kernel_model, monkeypatch):
 def assert_the_helpers_sleep():
     def used():
         helpers = {t.native_id for t in threading.enumerate() if t.name == "kernel helper"}
-        assert helpers
-        return [t[1:] for t in psutil.Process().threads() if t.id in helpers]
+        times = [t[1:] for t in psutil.Process().threads() if t.id in helpers]
+        assert times
+        return times
+
+    if sys.platform == "darwin":
+        pytest.skip("on macOS, psutil does not give the ids of threads")
 
     time.sleep(0.1)
     before = used()
@@ -184,6 +190,10 @@ def test_ctrl_c_stops_a_long_pass_part_way_and_it_can_be_run_again(kernel_model,
     assert torch.equal(all_logits(model, IDS, cache), expected)
 
 
+@pytest.mark.skipif(
+    sys.platform == "darwin" or not hasattr(os, "fork"),
+    reason="Windows cannot fork, and on macOS it is unsafe beside threads",
+)
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_generates(kernel_model):
     model, prompts = kernel_model(), [IDS] * 600  # enough for torch to start its own threads

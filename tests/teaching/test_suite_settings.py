@@ -2,9 +2,11 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
@@ -54,6 +56,22 @@ def test_a_skip_fails_in_ci_only(tmp_path, ci, summary):
     )
     assert summary in result.stdout
     assert bool(result.returncode) == bool(ci)
+
+
+@pytest.mark.parametrize(
+    ("on_linux", "reason", "outcome"),
+    [
+        (False, "Windows cannot fork", "skipped"),
+        (False, "no tool", "failed"),
+        (True, "Windows", "failed"),
+    ],
+)
+def test_ci_lets_only_another_system_skip_what_it_lacks(monkeypatch, on_linux, reason, outcome):
+    settings = runpy.run_path(ROOT / "conftest.py")["fail_if_skipped_in_ci"]
+    monkeypatch.setitem(settings.__globals__, "ON_LINUX", on_linux)
+    monkeypatch.setenv("CI", "true")
+    report = SimpleNamespace(skipped=True, outcome="skipped", longrepr=("file", 1, reason))
+    assert settings(report).outcome == outcome
 
 
 def test_two_workers_use_no_more_threads_than_there_are_cores(tmp_path):

@@ -1,0 +1,83 @@
+"""Takes from Linux what a Mac or Windows lacks, in every Python that has this folder on its path.
+
+    PYTHONPATH=$PWD/tests/other_systems pytest --nbval ...
+
+Python imports this file as it starts, so it also reaches notebook kernels and subprocesses. POSIX
+is hidden from the project's code only, as other packages know that they run on Linux.
+"""
+
+import builtins
+import io
+import multiprocessing
+import os
+import signal
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import SimpleNamespace
+
+ROOT = str(Path(__file__).absolute().parents[2])
+MODULES = {"fcntl", "grp", "pty", "pwd", "readline", "resource", "termios", "tty"}
+NAMES = {
+    os: "chown fchmod fchown fork forkpty geteuid getloadavg getuid killpg mkfifo O_DIRECTORY "
+    "O_NOFOLLOW O_NONBLOCK register_at_fork sched_getaffinity setsid statvfs sysconf uname",
+    signal: "alarm pthread_kill pthread_sigmask setitimer SIGALRM SIGHUP SIGKILL SIGPIPE SIGQUIT "
+    "SIGSTOP SIGUSR1 SIGUSR2",
+}
+
+
+def is_ours(namespace):
+    if file := namespace.get("__file__"):
+        return file.startswith(ROOT) and not file.startswith(sys.prefix)
+    return namespace.get("__name__") == "__main__"  # a notebook's cell, or python -c
+
+
+def import_without_posix(name, globals=None, locals=None, fromlist=(), level=0):
+    if name in MODULES and level == 0 and is_ours(globals or {}):
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return usual_import(name, globals, locals, fromlist, level)
+
+
+def hide(module, names):
+    hidden = {name: getattr(module, name) for name in names if hasattr(module, name)}
+
+    def look_up(name):
+        if name not in hidden or is_ours(sys._getframe(1).f_globals):
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return hidden[name]
+
+    for name in hidden:
+        delattr(module, name)
+    module.__getattr__ = look_up
+
+
+def refuse_link(*_, **__):
+    raise OSError("Windows makes symbolic links only in Developer Mode")
+
+
+class TorchAsOnAMac:
+    """Turns FBGEMM and oneDNN off once torch is imported. To import it here would be too slow."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "torch" or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        usual_exec = spec.loader.exec_module
+
+        def exec_module(torch):
+            usual_exec(torch)
+            torch._C._supported_qengines = lambda: [2]  # QNNPACK alone
+            torch.backends.quantized.engine = "qnnpack"
+            torch.backends.mkldnn.enabled = False
+            torch.ops.mkldnn = SimpleNamespace()
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+usual_import, builtins.__import__ = builtins.__import__, import_without_posix
+for module, names in NAMES.items():
+    hide(module, names.split())
+del multiprocessing.context._concrete_contexts["fork"]
+Path.symlink_to = refuse_link
+io.text_encoding = lambda encoding, stacklevel=2: encoding or "cp1252"  # pathlib's default
+sys.meta_path.insert(0, TorchAsOnAMac())
