@@ -39,8 +39,14 @@ def _positive(text: str) -> int:
 
 def update() -> bool:
     news: list[str] = []
-    whole = copies.follow_course(news.append, carry=True)
-    print(*news or ["Your copies in my_notebooks/ are up to date."], sep="\n")
+
+    def tell(message: str) -> None:
+        print(message, flush=True)  # at once, so that Ctrl-C cannot hide what was done
+        news.append(message)
+
+    whole = copies.follow_course(tell, carry=True)
+    if not news:
+        print("Your copies in my_notebooks/ are up to date.")
     if any("now the newer" in message for message in news):
         print(copies.RELOAD)
     return whole

@@ -1,6 +1,9 @@
 """Find the exercises in a notebook, and the cells that answer them."""
 
 import re
+import symtable
+import warnings
+from contextlib import suppress
 
 from nbformat import NotebookNode
 
@@ -8,10 +11,15 @@ from .notebook_files import tags
 
 
 def defined_names(cell: NotebookNode) -> set[str]:
-    """What a cell defines or assigns, found in its text, since a half-written one has no tree."""
-    pattern = r"(?m)^(?:(?:def|class)[ \t]+(\w+)|(\w+)[ \t]*=(?!=))"
-    found = re.findall(pattern, cell.source) if cell.cell_type == "code" else []
-    return {defined or assigned for defined, assigned in found}
+    """What a cell defines, assigns or imports. A half-written one is searched as text."""
+    if cell.cell_type != "code":
+        return set()
+    without_magics = re.sub(r"(?m)^([ \t]*)[%!](?![ =]).*", r"\1pass", cell.source)
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        symbols = symtable.symtable(without_magics, "a cell", "exec").get_symbols()
+        return {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
+    pattern = r"(?m)^[ \t]*(?:def|class)[ \t]+(\w+)|^(\w+)[ \t]*=(?!=)"
+    return {defined or assigned for defined, assigned in re.findall(pattern, cell.source)}
 
 
 def answer_names(cell: NotebookNode) -> list[str]:
@@ -25,9 +33,9 @@ def stubs(chapter: NotebookNode) -> dict[str, NotebookNode]:
 
 
 def is_blank_stub(cell: NotebookNode) -> bool:
-    return bool(
-        re.fullmatch(r"def .*:\n +raise NotImplementedError\s+check\(\w+\)\s*", cell.source)
-    )
+    """A stub as it was set, or the note that `update` leaves for an answer in another cell."""
+    blank = r"def .*:\n +raise NotImplementedError|# Your answer is in the cell of \w+\."
+    return bool(re.fullmatch(rf"({blank})\s+check\(\w+\)\s*", cell.source))
 
 
 def rename_released_answers(notebook: NotebookNode) -> None:

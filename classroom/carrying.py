@@ -1,7 +1,10 @@
 """Carry what a reader wrote in an old copy of a chapter over to the newer chapter."""
 
+import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
@@ -11,6 +14,7 @@ from .needs import add_what_is_missing
 from .notebook_files import tags
 from .origin import course_digests, digest, origin, written_cells
 
+UNFINISHED = re.compile(r"raise NotImplementedError\s*(check\(.*\s*)?\Z")
 TAIL = (
     "## From your earlier copy\n\n"
     "These cells of yours have no place in the newer chapter. If one is an exercise that is no "
@@ -35,33 +39,53 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
     by_id, exercises = {cell.id: cell for cell in new.cells}, stubs(new)
     unchanged = {*today.values(), *(made_from or {}).values()}
     carried = Carried(left_behind=0 if made_from else None)
+    old_cells = written_cells(old)
+    edited = [c for c in old_cells if digest(c) not in unchanged and not is_blank_stub(c)]
+    edited_ids = {cell.id for cell in edited}
+
+    def is_courses(cell: NotebookNode) -> bool:
+        return cell.id in (made_from or today) or is_released_cell(cell)
+
+    answers = _find_answers(edited, exercises, is_courses)
+    taken = {exercises[name].id for name in answers}
     # The reader's own cells go next to the course's cell that stood before them, or else after.
     before: dict[str, list[NotebookNode]] = defaultdict(list)
     after: dict[str, list[NotebookNode]] = defaultdict(list)
     last_place: str | None = None
     waiting: list[NotebookNode] = []
     tail: list[NotebookNode] = []
-    theirs: list[NotebookNode] = []
+    theirs: dict[str, NotebookNode] = {}  # each cell of the reader's in `new`, by its old id
 
-    for cell in written_cells(old):
-        name = next((name for name in exercises if name in answer_names(cell)), None)
-        place = by_id.get(exercises[name].id if name else cell.id)
-        is_courses = cell.id in (made_from or today) or is_released_cell(cell)
-        if digest(cell) in unchanged or is_blank_stub(cell):
-            pass
-        elif name and name not in carried.answers:
-            carried.answers.append(name)
-            theirs.append(_overwrite(exercises[name], _with_check(cell)))
-        elif name or not is_courses:
-            theirs.append(_copy(cell))
-            (after[last_place] if last_place else waiting).append(theirs[-1])
-            continue
-        elif place and made_from and made_from.get(cell.id) == today.get(cell.id):
+    for cell in old_cells:
+        names = [name for name, answer in answers.items() if answer is cell]
+        own = [name for name in answer_names(cell) if name in exercises]
+        place = by_id.get(cell.id)
+        if cell.id not in edited_ids:
+            place = exercises[own[0]] if own else place
+        elif names:
+            carried.answers += names
+            place = theirs[cell.id] = _place_answers(cell, [(n, exercises[n]) for n in names])
+            if last_place and not is_courses(cell):
+                # The answer leaves its place, so the reader's cells that led up to it come along.
+                before[place.id] += after.pop(last_place, [])
+                continue
+        elif (
+            place
+            and place.id not in taken
+            and place.cell_type == cell.cell_type
+            and made_from
+            and made_from.get(cell.id) == today.get(cell.id)
+        ):
             carried.other_cells += 1
-            theirs.append(_overwrite(place, cell.source))
+            theirs[cell.id] = _overwrite(place, cell.source)
+            place.update({key: cell[key] for key in ["attachments"] if key in cell})
+        elif own or not is_courses(cell) or (place and _stays_beside(cell, place, made_from)):
+            theirs[cell.id] = _copy(cell)
+            (after[last_place] if last_place else waiting).append(theirs[cell.id])
+            continue
         elif "exercise" in tags(cell):
-            theirs.append(new_code_cell(_with_check(cell)))
-            waiting, place = [*waiting, theirs[-1]], None
+            theirs[cell.id] = new_code_cell(_with_check(cell, answer_names(cell)))
+            waiting, place = [*waiting, theirs[cell.id]], None
         elif carried.left_behind is not None:
             carried.left_behind += 1
         last_place = place.id if place else None
@@ -70,16 +94,74 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
     tail += waiting
 
     carried.other_cells += sum(map(len, [*before.values(), *after.values()]))
-    carried.at_the_end = len(tail)
     new.cells = [each for cell in new.cells for each in (*before[cell.id], cell, *after[cell.id])]
-    new.cells += [new_markdown_cell(TAIL), *tail] if tail else []
-    add_what_is_missing(old, new, {cell.id for cell in theirs})
+    new.cells += tail
+    for name, answer in answers.items():
+        earlier = edited[: edited.index(answer)]
+        drafts = [theirs[cell.id] for cell in earlier if name in answer_names(cell)]
+        _move_above([cell for cell in drafts if cell.id not in by_id], exercises[name], new)
+    carried.at_the_end = len(list(takewhile(tail.__contains__, reversed(new.cells))))
+    if carried.at_the_end:
+        new.cells.insert(-carried.at_the_end, new_markdown_cell(TAIL))
+    readers_cells = {*taken, *(cell.id for cell in theirs.values())}
+    _clear_verdicts(new, [name for name, cell in exercises.items() if cell.id in readers_cells])
+    add_what_is_missing(old, new, readers_cells)
     return carried
 
 
-def _with_check(cell: NotebookNode) -> str:
+def _find_answers(
+    edited: list[NotebookNode],
+    exercises: dict[str, NotebookNode],
+    is_courses: Callable[[NotebookNode], bool],
+) -> dict[str, NotebookNode]:
+    """Of the cells that define an answer, the one that is no draft.
+
+    That is the exercise's own cell, unless it is unfinished and another follows. Or else the last.
+    """
+    answers = {}
+    for name, stub in exercises.items():
+        cells = [cell for cell in edited if name in answer_names(cell)]
+        cells = [cell for cell in cells[:-1] if not UNFINISHED.search(cell.source)] + cells[-1:]
+        # A pasted copy of the exercise's cell has its tag too, but not its id.
+        in_place = [cell for cell in cells if "exercise" in tags(cell) and is_courses(cell)]
+        its_own = [cell for cell in in_place if cell.id == stub.id]
+        checking = [cell for cell in in_place if f"check({name})" in cell.source]
+        if cells:
+            answers[name] = (its_own or checking or in_place or cells)[-1]
+    return answers
+
+
+def _place_answers(cell: NotebookNode, exercises: list[tuple[str, NotebookNode]]) -> NotebookNode:
+    """A cell with several answers goes to the first exercise, and the others only check theirs."""
+    (first, place), *others = exercises
+    for name, stub in others:
+        _overwrite(stub, f"# Your answer is in the cell of {first}.\ncheck({name})")
+    return _overwrite(place, _with_check(cell, [first]))
+
+
+def _stays_beside(cell: NotebookNode, place: NotebookNode, made_from: object) -> bool:
+    """A renamed answer, or a cell whose type the reader changed, cannot take the course's cell."""
+    return bool(made_from) and ("exercise" in tags(place) or place.cell_type != cell.cell_type)
+
+
+def _move_above(drafts: list[NotebookNode], answer: NotebookNode, new: NotebookNode) -> None:
+    """A draft that came to stand below its answer would replace it when the chapter runs."""
+    for draft in drafts:
+        if new.cells.index(draft) > new.cells.index(answer):
+            new.cells.remove(draft)
+            new.cells.insert(new.cells.index(answer), draft)
+
+
+def _clear_verdicts(chapter: NotebookNode, names: list[str]) -> None:
+    """The course's stored outputs say that each exercise is not written yet."""
+    for cell in chapter.cells:
+        if "choice" in tags(cell) and any(f"({name}," in cell.source for name in names):
+            _overwrite(cell, cell.source)
+
+
+def _with_check(cell: NotebookNode, names: list[str]) -> str:
     """An answer that was pasted over its stub has lost the line that checks it."""
-    checks = [] if "check(" in cell.source else [f"check({name})" for name in answer_names(cell)]
+    checks = [] if "check(" in cell.source else [f"check({name})" for name in names]
     return "\n\n\n".join([cell.source.rstrip(), *checks])
 
 

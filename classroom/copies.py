@@ -11,7 +11,7 @@ from nbformat import NotebookNode
 
 from . import COURSE, MINE, ROOT, Refusal
 from .carrying import Carried, carry_over
-from .notebook_files import chapter_for_reader, course_files, read, write
+from .notebook_files import chapter_for_reader, course_files, read, whole_or_not_at_all, write
 from .origin import HANDOUT, is_behind, is_edited, note_origin
 
 RELOAD = "If JupyterLab has it open, choose File > Reload Notebook from Disk before you save."
@@ -23,20 +23,29 @@ def follow_course(tell: Callable[[str], None], *, carry: bool = False) -> bool:
     Returns whether every chapter could be dealt with.
     """
     whole = True
-    for name in course_files():
+    for name in [*course_files(), *course_files("*.md")]:
         try:
-            for message in _follow(name, carry):
+            for message in _follow(name, carry) if name.suffix == ".ipynb" else _follow_page(name):
                 tell(message)
-        except (Refusal, OSError) as error:
+        except Refusal as error:
             tell(str(error))
             whole = False
-    # The chapters link to these pages, and the pages must link back to the copies.
-    for name in course_files("*.md"):
-        page = MINE / name
-        if page.exists() and page.read_bytes() != (COURSE / name).read_bytes():
-            tell(f"{_shown(page)} follows the course. The old one is {_keep(page)}")
-        shutil.copyfile(COURSE / name, page)
+        except OSError as error:
+            tell(f"{_shown(MINE / name)} is left as it is: {error.strerror or error}")
+            whole = False
     return whole
+
+
+def _follow_page(name: Path) -> Iterator[str]:
+    """The chapters link to these pages, and the pages must link back to the copies."""
+    page, text = MINE / name, (COURSE / name).read_bytes()
+    if page.exists() and page.read_bytes() == text:
+        return
+    kept = _keep(page) if page.exists() else None
+    with whole_or_not_at_all(page) as unfinished:
+        unfinished.write_bytes(text)
+    if kept:
+        yield f"{_shown(page)} follows the course. The old one is {kept}"
 
 
 def _follow(name: Path, carry: bool) -> Iterator[str]:
@@ -48,8 +57,9 @@ def _follow(name: Path, carry: bool) -> Iterator[str]:
     if copy.metadata.get(HANDOUT) or not is_behind(copy, chapter):
         return
     if not is_edited(copy, chapter):
+        kept = _keep(path)  # its outputs may be the reader's
         write(chapter, path)
-        yield f"{_shown(path)} had no edits, and is now the newer chapter"
+        yield f"{_shown(path)} had no edits, and is now the newer chapter. The old copy is {kept}"
     elif not carry:
         yield (
             f"there is a newer chapter than your {_shown(path)}. "
@@ -74,6 +84,8 @@ def _read_copy(path: Path) -> NotebookNode:
 
 def _account(carried: Carried, kept: str) -> Iterator[str]:
     yield f"Answers carried over: {', '.join(carried.answers) or 'none'}."
+    if carried.answers:
+        yield "Choose Run > Run All Cells to check them again."
     if carried.other_cells:
         yield f"Other cells of yours, in their places: {carried.other_cells}."
     if carried.at_the_end:
@@ -108,10 +120,10 @@ def _find(words: str) -> Path:
 
 def _keep(path: Path) -> str:
     """Copy a file into my_notebooks/old/ under a name that is not taken, and say which."""
-    (MINE / "old").mkdir(exist_ok=True)
     names = (f"{path.stem}.{datetime.now():%Y-%m-%d}.{number}{path.suffix}" for number in count(1))
     free = next(MINE / "old" / name for name in names if not (MINE / "old" / name).exists())
-    shutil.copy2(path, free)
+    with whole_or_not_at_all(free) as unfinished:
+        shutil.copy2(path, unfinished)
     return _shown(free)
 
 

@@ -8,7 +8,7 @@ from nbformat import NotebookNode
 from tutorial_code.teaching.sealed import seal
 
 from . import COURSE, Refusal
-from .notebook_files import chapter_for_reader, course_files, tags, write
+from .notebook_files import chapter_for_reader, course_files, tags, whole_or_not_at_all, write
 from .origin import HANDOUT
 
 SEALED = """\
@@ -28,7 +28,8 @@ def write_handout(folder: Path) -> int:
         write(chapter, folder / name)
     for name in pages:
         text = _without_links_to_code((COURSE / name).read_text(encoding="utf-8"))
-        (folder / name).write_text(text, encoding="utf-8")
+        with whole_or_not_at_all(folder / name) as unfinished:
+            unfinished.write_text(text, encoding="utf-8")
     return len(chapters)
 
 

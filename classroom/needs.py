@@ -1,6 +1,7 @@
 """A reader's code may lean on an import or a helper that only the old copy had. Bring it along."""
 
 import ast
+import re
 import symtable
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,7 +37,9 @@ def add_what_is_missing(old: NotebookNode, new: NotebookNode, readers_cells: set
             missing.pop(name, None)
         if cell.id in readers_cells and cell.cell_type == "code":
             code = renamed(cell.source)
-            cell.source = "\n\n\n".join([*needed_by(code), code])
+            # A draft's check must not fetch a second copy of the answer.
+            needed = needed_by(re.sub(r"\bcheck\(\w+\)", "check()", code))
+            cell.source = "\n\n\n".join([*needed, code])
 
 
 def _parameters(notebook: NotebookNode) -> dict[str, list[str]]:

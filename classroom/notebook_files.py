@@ -2,6 +2,8 @@
 
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
@@ -46,12 +48,22 @@ def read(path: Path) -> NotebookNode:
     return notebook
 
 
-def write(notebook: NotebookNode, path: Path) -> None:
-    """Write it whole or not at all."""
+@contextmanager
+def whole_or_not_at_all(path: Path) -> Iterator[Path]:
+    """A file to write, which becomes `path` unless an error or Ctrl-C cuts it short."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.unfinished")
-    unfinished.write_text(nbformat.writes(notebook) + "\n", encoding="utf-8", newline="\n")
-    unfinished.replace(path)
+    try:
+        yield unfinished
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write(notebook: NotebookNode, path: Path) -> None:
+    with whole_or_not_at_all(path) as unfinished:
+        # Half of an emoji has no UTF-8, but JSON can hold it as an escape.
+        unfinished.write_bytes(f"{nbformat.writes(notebook)}\n".encode(errors="backslashreplace"))
 
 
 def tags(cell: NotebookNode) -> set[str]:
@@ -68,7 +80,16 @@ def chapter_for_reader(name: Path) -> NotebookNode:
             'See "Answers in notebooks/" in docs/your-work.md'
         ) from error
     keep_pictures(notebook)
+    let_exercises_fail(notebook)
     return notebook
+
+
+def let_exercises_fail(notebook: NotebookNode) -> None:
+    """With this tag of Jupyter's, an error in an exercise's cell does not end "Run All"."""
+    for cell in notebook["cells"]:
+        its_tags = cell.get("metadata", {}).get("tags", [])
+        if "exercise" in its_tags and "raises-exception" not in its_tags:
+            its_tags.append("raises-exception")
 
 
 def keep_pictures(notebook: NotebookNode) -> None:

@@ -10,6 +10,7 @@ from tutorial_code.teaching.project.judging import say
 
 from . import Refusal
 from .marking import Marks, mark
+from .notebook_files import whole_or_not_at_all
 
 STATUSES: Final = ("right", "wrong", "untouched")
 
@@ -73,7 +74,10 @@ def _write(marked: list[Marks], table: Path) -> None:
         for marks in marked
     ]
     # The byte order mark tells Excel that this is UTF-8.
-    with table.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
+    with (
+        whole_or_not_at_all(table) as unfinished,
+        unfinished.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file,
+    ):
         columns = list(dict.fromkeys(column for row in rows for column in row))
         writer = csv.DictWriter(file, columns, quoting=csv.QUOTE_NONNUMERIC)
         writer.writeheader()

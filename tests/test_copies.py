@@ -1,7 +1,10 @@
 """A reader's work is never lost: working copies, on a real clone that pulls a newer course."""
 
+import errno
 import json
 import re
+import shutil
+from pathlib import Path
 from urllib.parse import unquote
 
 import nbformat
@@ -58,7 +61,7 @@ def test_the_copies_are_whole_and_ignored_by_git(reader):
     assert git(reader.clone, "status", "--porcelain").stdout == ""
     other = "03_padding_bug.ipynb"
     assert sources(reader.mine / other) == sources(ROOT / "notebooks" / other)
-    assert NO_CONTROLS in (reader.mine / other).read_text()
+    assert NO_CONTROLS in (reader.mine / other).read_text("utf-8")
 
 
 def test_every_link_of_a_copy_leads_to_a_file_and_never_to_a_tracked_chapter(tmp_path):
@@ -68,7 +71,9 @@ def test_every_link_of_a_copy_leads_to_a_file_and_never_to_a_tracked_chapter(tmp
     mine, links = tmp_path / "my_notebooks", []
     for path in [*mine.rglob("*.ipynb"), *mine.glob("*.md")]:
         cells = nbformat.read(path, 4).cells if path.suffix == ".ipynb" else []
-        text = "".join(c.source for c in cells if c.cell_type == "markdown") or path.read_text()
+        text = "".join(c.source for c in cells if c.cell_type == "markdown") or path.read_text(
+            "utf-8"
+        )
         links += [path.parent / unquote(link) for link in re.findall(r"\]\(([^):#]+)[)#]", text)]
     assert len(links) > 100
     assert [link for link in links if not link.exists()] == []
@@ -87,7 +92,9 @@ def test_a_copy_that_was_only_run_follows_the_course(reader):
     before = reader.copy.read_bytes()
     assert reader.start() == "" and reader.copy.read_bytes() == before
     reader.pull()
-    assert f"my_notebooks/{CHAPTER} had no edits" in reader.start()
+    said = reader.start()
+    assert f"my_notebooks/{CHAPTER} had no edits" in said
+    assert reader.old_copy(said).read_bytes() == before
     assert sources(reader.copy) == sources(reader.clone / "notebooks" / CHAPTER)
     assert reader.start() == ""
 
@@ -222,12 +229,51 @@ def test_a_copy_that_a_windows_editor_saved_is_read(reader, encoding):
     ],
 )
 def test_a_broken_copy_is_named_and_stops_no_other(reader, content, cause):
-    reader.copy.write_text(content)
+    reader.copy.write_text(content, "utf-8")
     (reader.mine / "03_padding_bug.ipynb").unlink()
     said = classroom(reader.clone, "update", status=1)
     assert cause in said and "run.py reset 00_the_loop" in said
-    assert reader.copy.read_text() == content and (reader.mine / "03_padding_bug.ipynb").exists()
-    assert reader.old_copy(classroom(reader.clone, "reset", "00_the_loop")).read_text() == content
+    assert (
+        reader.copy.read_text("utf-8") == content
+        and (reader.mine / "03_padding_bug.ipynb").exists()
+    )
+    assert (
+        reader.old_copy(classroom(reader.clone, "reset", "00_the_loop")).read_text("utf-8")
+        == content
+    )
+
+
+@pytest.mark.parametrize("trouble", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+@pytest.mark.parametrize("step", ["keeping", "writing"])
+def test_a_full_disk_or_ctrl_c_leaves_no_cut_off_file(reader, monkeypatch, step, trouble):
+    reader.answer()
+    (reader.mine / "glossary.md").write_text("mine", "utf-8")
+    reader.pull()
+    before = {path: path.read_bytes() for path in reader.mine.rglob("*") if path.is_file()}
+
+    def cut_short(path):
+        with open(path, "wb") as file:
+            file.write(b'{"cells": [')
+        raise trouble
+
+    with monkeypatch.context() as patch:
+        if step == "keeping":
+            patch.setattr(shutil, "copy2", lambda _, path: cut_short(path))
+        else:
+            patch.setattr(Path, "write_bytes", lambda path, _: cut_short(path))
+        said = classroom(reader.clone, "update", status=1 if isinstance(trouble, OSError) else 130)
+    assert "interrupted" in said or f"{CHAPTER} is left as it is: No space left" in said
+    after = {path: path.read_bytes() for path in reader.mine.rglob("*") if path.is_file()}
+    assert after.items() >= before.items() and set(after.values()) == set(before.values())
+    assert "Answers carried over: my_greedy." in classroom(reader.clone, "update")
+
+
+def test_half_an_emoji_is_carried(reader):
+    reader.answer()
+    reader.copy.write_bytes(reader.copy.read_bytes().replace("return 🦒".encode(), rb"\ud83e"))
+    reader.pull()
+    classroom(reader.clone, "update")
+    assert any("\ud83e(" in source for source in sources(reader.copy))
 
 
 def test_reset_starts_afresh_and_keeps_every_old_copy(reader):
@@ -239,8 +285,8 @@ def test_reset_starts_afresh_and_keeps_every_old_copy(reader):
 
 
 def test_notes_in_a_page_are_kept(reader):
-    (reader.mine / "glossary.md").write_text("mine")
-    assert reader.old_copy(reader.start()).read_text() == "mine"
+    (reader.mine / "glossary.md").write_text("mine", "utf-8")
+    assert reader.old_copy(reader.start()).read_text("utf-8") == "mine"
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_every_released_answer_arrives_and_is_still_right(tmp_path, capsys, stas
     assert sum(map(len, answered.values())) == 30
     for name, answers in answered.items():
         copy = clone / "my_notebooks" / name
+        assert (clone / "my_notebooks/as_they_were" / name).read_bytes() == before[name]
         [old] = (clone / "my_notebooks/old").glob(f"{copy.stem}.*")
         assert old.read_bytes() == before[name]
         nbformat.validate(nbformat.read(copy, 4))

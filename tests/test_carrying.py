@@ -1,0 +1,117 @@
+"""After `update`, the real answer is in its exercise's cell, and nothing says that it is lost."""
+
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+from nbformat import validate
+from nbformat.v4 import new_code_cell, new_markdown_cell
+
+from classroom.carrying import carry_over
+from classroom.notebook_files import chapter_for_reader
+from classroom.origin import note_origin
+from tests.clones import cell_with
+
+CHAPTER = note_origin(chapter_for_reader(Path("02_sampling.ipynb")))
+STUB = cell_with(CHAPTER, "def my_top_k_filter")
+AT = CHAPTER.cells.index(STUB)
+CHECK = "\n\n\ncheck(my_top_k_filter)"
+ANSWER = f"def my_top_k_filter(logits, k):\n    return 'answer'{CHECK}"
+DRAFT = "def my_top_k_filter(logits, k):\n    return 'draft'"
+
+
+def updated(old, change=lambda cells: None):
+    new = deepcopy(CHAPTER)
+    change(new.cells)
+    carry_over(old, note_origin(new))
+    validate(new)
+    return new
+
+
+def copy_with(above=(), exercise=STUB.source, below=()):
+    old = deepcopy(CHAPTER)
+    old.cells[AT].source = exercise
+    old.cells[AT : AT + 1] = [*map(new_code_cell, above), old.cells[AT], *map(new_code_cell, below)]
+    return old
+
+
+def around_the_exercise(notebook):
+    """The reader's cells above the exercise's cell, that cell, and their cells below it."""
+    [at] = [index for index, cell in enumerate(notebook.cells) if cell.id == STUB.id]
+    courses = {cell.id for cell in CHAPTER.cells}
+    above, below = (
+        [cell.source for cell in cells if cell.id not in courses]
+        for cells in (notebook.cells[:at], notebook.cells[at:])
+    )
+    return above, notebook.cells[at].source, below
+
+
+def said_about(name, notebook):
+    texts = [each.get("text", "") for cell in notebook.cells for each in cell.get("outputs", [])]
+    return [text for text in texts if name in text]
+
+
+RENAMED = f"def first_try(logits, k): 1{CHECK}"
+BEGUN = STUB.source.replace("    raise", "    k += 0\n    raise")
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (([DRAFT], ANSWER, []), ([DRAFT], ANSWER, [])),
+        (([], ANSWER, [DRAFT]), ([], ANSWER, [DRAFT])),
+        (([DRAFT], BEGUN, []), ([DRAFT], BEGUN, [])),
+        (([], STUB.source, [DRAFT, "x = 1", ANSWER, "x"]), ([DRAFT, "x = 1"], ANSWER, ["x"])),
+        (([], BEGUN, [ANSWER]), ([BEGUN], ANSWER, [])),
+        (([], RENAMED, [ANSWER]), ([RENAMED], ANSWER, [])),
+        *(
+            (([], STUB.source, [answer]), ([], answer + CHECK, []))
+            for answer in [
+                "from mine import top as my_top_k_filter",
+                "%xmode\nmy_top_k_filter: object = lambda logits, k: 1",
+                "def my_top_k_filter(logits, k:",
+            ]
+        ),
+    ],
+)
+def test_the_answer_takes_the_exercises_cell_and_drafts_are_kept(written, expected):
+    new = updated(copy_with(*written))
+    assert around_the_exercise(new) == expected
+    assert said_about("my_top_k_filter", new) == []
+    assert len(said_about("my_top_p_filter", new)) == 2  # that one is indeed not written
+    assert around_the_exercise(updated(new)) == expected
+
+
+def test_a_pasted_copy_of_the_cell_is_a_draft_and_stays_above_an_exercise_that_moves():
+    old = copy_with([DRAFT], ANSWER)
+    old.cells[AT].metadata = deepcopy(STUB.metadata)
+    new = updated(old, lambda cells: cells.insert(3, cells.pop(AT)))
+    assert around_the_exercise(new) == ([DRAFT], ANSWER, [])
+
+
+def test_the_wrong_name_in_a_later_exercise_does_not_take_the_answers_place():
+    old = copy_with([], ANSWER)
+    cell_with(old, "def my_top_p_filter").source = slip = f"{DRAFT}\ncheck(my_top_p_filter)"
+    new = updated(old)
+    assert around_the_exercise(new) == ([], ANSWER, [])
+    assert cell_with(new, "check(my_top_p_filter)").source == slip
+
+
+def test_no_fresh_stub_replaces_an_answer_that_shares_a_cell():
+    both = f"def my_top_p_filter(logits, p): 1\n{ANSWER}"
+    old = copy_with([], both)
+    old.cells.remove(cell_with(CHAPTER, "def my_top_p_filter"))
+    for new in (updated(deepcopy(old)), updated(updated(old))):
+        assert cell_with(new, "def my_top_p_filter").source == both
+        assert cell_with(new, "check(my_top_p_filter)").source.startswith("# Your answer is in")
+        assert said_about("my_top_p_filter", new) == []
+
+
+def test_an_answer_turned_into_text_stays_text_and_a_pasted_picture_stays():
+    old = deepcopy(CHAPTER)
+    old.cells[AT] = new_markdown_cell("Ask about this one.", id=STUB.id)
+    picture = {"a.png": {"image/png": "AAAA"}}
+    old.cells[0].update(source="![a](attachment:a.png)", attachments=picture)
+    new = updated(old)
+    assert around_the_exercise(new) == (["Ask about this one."], STUB.source, [])
+    assert new.cells[0].attachments == picture
