@@ -2,11 +2,17 @@
 
 
 def _advise_on_missing_names() -> None:
+    import re
     import sys
 
     def advise(result: object) -> None:
         error = getattr(result, "error_in_exec", None)
-        if isinstance(error, NameError) and error.name:
+        if not isinstance(error, NameError) or not error.name:
+            return
+        cell = getattr(getattr(result, "info", None), "raw_cell", "")
+        if re.match(r"my_|My[A-Z]", error.name) and f"check({error.name})" in cell:
+            print(f"The check looks for an answer called {error.name}. Give yours that name.")
+        else:
             print(
                 f"If an earlier cell defines {error.name}, it has not run since the kernel started."
                 "\nSelect this cell, choose Run > Run All Above Selected Cell, and run it again."

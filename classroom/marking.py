@@ -64,36 +64,66 @@ def _mark_notebook(file: Path, patience: float) -> Marks:
     notebook = read(file)
     rename_released_answers(notebook)
     topic, name, chapter = _chapter_of(notebook)
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     exercises = stubs(chapter)
     verdicts = dict.fromkeys(exercises, Verdict("untouched", ""))
-    answered_at = {
-        answer: index  # the last cell that writes it
-        for index, cell in enumerate(cells)
-        for answer, stub in exercises.items()
-        if (
-            answer in defined_names(cell)
-            or (f"check({answer})" in cell.source and "exercise" in tags(cell))
-        )
-        and digest(cell) != digest(stub)
-        and not is_blank_stub(cell)
-    }
+    cells = code_cells(notebook)
+    answered_at = find_answers(cells, exercises)
 
-    def steps(answers: list[str], *, everything: bool) -> list[Step]:
-        plan = []
-        for index, cell in enumerate(cells[: max(answered_at[each] for each in answers) + 1]):
-            whole = everything or index in answered_at.values() or bool(RUN_WHOLE & tags(cell))
-            whole = whole and "figure" not in tags(cell)
-            plan.append(Step("cell" if whole else "definitions", cell.source))
-            plan += [Step("answer", each) for each in answers if answered_at[each] == index]
-        return plan
+    def run(answers: list[str], *, everything: bool) -> None:
+        steps = plan(chapter, cells, {name: answered_at[name] for name in answers}, everything)
+        right = {name for name, verdict in verdicts.items() if verdict.status == "right"}
+        verdicts.update(_run(topic, steps, right, patience))
 
     # Most answers need only the definitions above them, so at first no model is loaded.
     if answered_at:
-        verdicts |= _run(topic, steps(list(answered_at), everything=False), patience)
-    if lacking := [each for each, verdict in verdicts.items() if "NameError" in verdict.message]:
-        verdicts |= _run(topic, steps(lacking, everything=True), patience)
+        run(list(answered_at), everything=False)
+    lacks_a_variable = re.compile(rf"NameError: (?!name '({'|'.join(exercises)})')").search
+    if lacking := [name for name, each in verdicts.items() if lacks_a_variable(each.message)]:
+        run(lacking, everything=True)
     return Marks(file, name.stem, verdicts)
+
+
+def code_cells(notebook: NotebookNode) -> list[NotebookNode]:
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def find_answers(cells: list[NotebookNode], exercises: dict[str, NotebookNode]) -> dict[str, int]:
+    """For each exercise that was attempted, the index of the last cell that writes its answer."""
+    blank = set(map(digest, exercises.values()))
+    found: dict[str, int] = {}
+    for index, cell in enumerate(cells):
+        if digest(cell) in blank or is_blank_stub(cell):
+            continue
+        checked = {name for name in exercises if f"check({name})" in cell.source}
+        own = checked if "exercise" in tags(cell) else set()
+        defined = defined_names(cell) & set(exercises)
+        # An exercise's cell that uses an earlier answer's name by mistake does not replace it.
+        found |= dict.fromkeys(own | (defined - set(found) if own - defined else defined), index)
+    return found
+
+
+def plan(
+    chapter: NotebookNode, cells: list[NotebookNode], answered_at: dict[str, int], everything: bool
+) -> list[Step]:
+    """The steps that mark these answers. With `everything`, the chapter's experiments run too."""
+    answers = set(stubs(chapter))
+    # The course's definitions come first, and make up for any cell that was deleted or broken.
+    steps = [
+        Step("cell" if tags(cell) & {"solution", "library"} else "definitions", cell.source)
+        for cell in code_cells(chapter)
+    ]
+    chosen = [
+        re.findall(r"(\w+) = check.choose\(\w+, (\w+)", c.source) for c in code_cells(chapter)
+    ]
+    steps += [Step("cell", f"{name} = {course}") for each in chosen for name, course in each]
+    for index, cell in enumerate(cells[: max(answered_at.values()) + 1]):
+        # These outlive a mistake in the rest of the cell.
+        steps.append(Step("definitions", cell.source))
+        wanted = everything or RUN_WHOLE & tags(cell)
+        if (wanted and "figure" not in tags(cell)) or answers & defined_names(cell):
+            steps.append(Step("cell", cell.source))
+        steps += [Step("answer", name) for name, at in answered_at.items() if at == index]
+    return steps
 
 
 def _chapter_of(notebook: NotebookNode) -> tuple[str, Path, NotebookNode]:
@@ -109,12 +139,13 @@ def _chapter_of(notebook: NotebookNode) -> tuple[str, Path, NotebookNode]:
     )
 
 
-def _run(topic: str, steps: list[Step], patience: float) -> dict[str, Verdict]:
+def _run(topic: str, steps: list[Step], right: set[str], patience: float) -> dict[str, Verdict]:
     """Take the steps. If one ends or stalls the process, start again without that one."""
     verdicts: dict[str, Verdict] = {}
     skipped = ""
     while any(step.kind == "answer" for step in steps):
-        done, trouble = _attempt(topic, steps, patience, verdicts)
+        right = right | {name for name, each in verdicts.items() if each.status == "right"}
+        done, trouble = _attempt(topic, steps, right, patience, verdicts)
         if trouble:
             fatal = steps.pop(done)
             # The answers that a fatal cell writes share its fate.
@@ -128,13 +159,14 @@ def _run(topic: str, steps: list[Step], patience: float) -> dict[str, Verdict]:
 
 
 def _attempt(
-    topic: str, steps: list[Step], patience: float, verdicts: dict[str, Verdict]
+    topic: str, steps: list[Step], right: set[str], patience: float, verdicts: dict[str, Verdict]
 ) -> tuple[int, str]:
     """Add to `verdicts`. Returns how many steps were done, and what stopped the next, if any."""
     context = multiprocessing.get_context("spawn")
     results, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, results:
-        child = context.Process(target=marker.take_steps, args=(topic, steps, scratch, sender))
+        arguments = (topic, steps, right, scratch, sender)
+        child = context.Process(target=marker.take_steps, args=arguments)
         child.start()
         sender.close()
         process = psutil.Process(child.pid)
@@ -156,17 +188,25 @@ def _attempt(
             child.join()
 
 
+def _most_memory() -> int:
+    """Half of the machine's memory."""
+    try:
+        return psutil.virtual_memory().total // 2
+    except (RuntimeError, OSError, psutil.Error):  # as on some versions of macOS
+        return 8 * 2**30
+
+
 def _wait(
     results: Connection, process: psutil.Process, seconds: float
 ) -> tuple[Verdict | None, str]:
     """The next step's result, or the trouble that came instead."""
-    deadline = time.monotonic() + seconds
+    deadline, most = time.monotonic() + seconds, _most_memory()
     try:
         while not results.poll(0.05):
             if time.monotonic() > deadline:
                 return None, f"did not finish in {seconds:g} seconds"
-            if process.memory_info().rss > psutil.virtual_memory().total / 2:
-                return None, "took half of the machine's memory"
+            if process.memory_info().rss > most:
+                return None, f"took more than {most / 2**30:.0f} GiB of memory"
         return results.recv(), ""
     except (EOFError, OSError, psutil.Error):
         return None, "ended Python"

@@ -4,6 +4,7 @@ import ast
 import csv
 import json
 import shutil
+from unittest.mock import Mock
 
 import nbformat
 import psutil
@@ -40,16 +41,17 @@ def test_a_handout_shows_no_solution_and_is_otherwise_the_chapter(handout, chapt
             assert not set(cell.source.split("\n")) & set(original.source.split("\n")) - {""}
         else:
             assert cell.source == original.source
+        assert ("raises-exception" in tags(cell)) == ("exercise" in tags(cell))
 
 
 def test_a_handout_has_every_notebook_and_replaces_no_file(handout, tmp_path, capsys):
     assert sorted(path.name for path in handout.rglob("*.ipynb")) == sorted(
         path.name for path in NOTEBOOKS
     )
-    (tmp_path / "project.ipynb").write_text("mine")
+    (tmp_path / "project.ipynb").write_text("mine", "utf-8")
     assert main(["handout", str(tmp_path)]) == 1
     assert "project.ipynb exists" in capsys.readouterr().err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    assert [path.read_text("utf-8") for path in tmp_path.iterdir()] == ["mine"]
 
 
 def submit(handout, path, **answers):
@@ -70,6 +72,7 @@ def test_a_class_is_marked_in_one_table_and_trouble_costs_only_its_own_marks(
     handout, tmp_path, monkeypatch, capfd
 ):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", Mock(side_effect=RuntimeError))  # as on a Mac
     right = {name: RIGHT[f"my_{name}"] for name in NAMES}
     trouble = {
         "to_probabilities": "def my_to_probabilities(logits):\n    while True: print('\\x1b[2J')",
@@ -77,10 +80,10 @@ def test_a_class_is_marked_in_one_table_and_trouble_costs_only_its_own_marks(
         "generate_until": "def my_generate_until(*_, **__):\n    raise ValueError('\\x1b[2J')",
     }
     submit(handout, tmp_path / "trouble.ipynb", **right | trouble)
-    (tmp_path / "=1+1.ipynb").write_text('{"cells": [')
+    (tmp_path / "=1+1.ipynb").write_text('{"cells": [', "utf-8")
     submit(handout, tmp_path / "José, 李.ipynb", **right)
     submit(handout, tmp_path / "-idle.ipynb")
-    (tmp_path / "@mine.py").write_text("1 / 0")
+    (tmp_path / "@mine.py").write_text("1 / 0", "utf-8")
     children = psutil.Process().children()
 
     files = ["trouble.ipynb", "=1+1.ipynb", "Jos*.ipynb", "-idle.ipynb", "@mine.py", "gone.ipynb"]
@@ -125,6 +128,28 @@ def test_the_marks_are_those_of_run_all_however_the_answer_was_typed(handout, tm
     assert statuses(path) == ["right", "wrong", "wrong", "untouched"]
 
 
+def test_an_open_bracket_costs_one_mark_and_the_courses_version_earns_none(handout, tmp_path):
+    chapter = ROOT / "notebooks/03_padding_bug.ipynb"
+    answers = right_answers(chapter) | {"my_positions_from_mask": "def my_positions_from_mask(m:"}
+    # These two use the broken exercise, by each of its names.
+    answers["my_generate_batch"] += "\nassert positions_from_mask"
+    answers["my_continue_batch"] = (
+        "def my_continue_batch(prefix, suffix):\n"
+        "    print('🦒')\n"
+        "    mask = torch.cat([prefix, suffix], -1)\n"
+        "    return mask, my_positions_from_mask(mask)[:, prefix.shape[1] :].clamp(min=0)"
+    )
+    path = shutil.copy(handout / chapter.name, tmp_path / "a.ipynb")
+    with editing(path) as notebook:
+        for name, source in answers.items():
+            cell_with(notebook, f"check({name})").source = f"{source}\ncheck({name})"
+        notebook.cells.append(new_code_cell("my_pad_left = course_pad_left"))
+    verdicts = mark(path, 60).verdicts
+    assert [each.status for each in verdicts.values()] == ["wrong", "wrong", *["right"] * 4]
+    assert "the course's own course_pad_left" in verdicts["my_pad_left"].message
+    assert "SyntaxError" in verdicts["my_positions_from_mask"].message
+
+
 def test_only_a_file_that_is_all_right_is_a_success(handout, tmp_path):
     path = submit(handout, tmp_path / "a.ipynb", **{name: RIGHT[f"my_{name}"] for name in NAMES})
     assert main(["check", str(path)]) == 0
@@ -137,10 +162,10 @@ def test_only_a_file_that_is_all_right_is_a_success(handout, tmp_path):
 )
 def test_the_table_replaces_nothing_unasked(tmp_path, capsys, table, cause):
     for name in ("a.ipynb", "a.csv"):
-        (tmp_path / name).write_text("mine")
+        (tmp_path / name).write_text("mine", "utf-8")
     assert main(["check", "--csv", str(tmp_path / table), str(LOOP)]) == 1
     assert cause in capsys.readouterr().err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine", "mine"]
+    assert [path.read_text("utf-8") for path in tmp_path.iterdir()] == ["mine", "mine"]
     main(["check", "--csv", str(tmp_path / "a.csv"), "--overwrite", str(LOOP)])
     assert "untouched" in (tmp_path / "a.csv").read_text("utf-8")
 
@@ -154,6 +179,6 @@ def test_a_notebook_that_is_no_chapter_says_so():
 def test_an_oddly_shaped_notebook_is_marked_or_named(tmp_path, field, value):
     notebook = json.loads(LOOP.read_bytes())
     notebook["cells"][3][field] = value
-    (tmp_path / "a.ipynb").write_text(json.dumps(notebook))
+    (tmp_path / "a.ipynb").write_text(json.dumps(notebook), "utf-8")
     marks = mark(tmp_path / "a.ipynb", 1)
     assert "not a notebook" in marks.problem or len(marks.verdicts) == len(NAMES)

@@ -1,5 +1,6 @@
 """The project's judge: right answers pass, and each mistake is named at its own stage."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from classroom.__main__ import main
+from classroom.origin import HANDOUT
 from tutorial_code import minimal
 from tutorial_code.teaching.project import STAGES, Report, checkpoints, inputs, judge, judging
 from tutorial_code.teaching.project.answer import Answer
@@ -393,11 +395,13 @@ def test_a_right_answer_in_another_style_passes_from_the_command_line(tmp_path):
     """Saved as on Windows, with a file beside it, in a folder that also has a random.py."""
     source = edited("import json\n", "from beside import json\n", source=OTHER_STYLE)
     (tmp_path / "mine.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "beside.py").write_text("import json")
-    (tmp_path / "random.py").write_text("1 / 0")
+    (tmp_path / "beside.py").write_text("import json", "utf-8")
+    (tmp_path / "random.py").write_text("1 / 0", "utf-8")
     command = [sys.executable, "-P", "-m", "classroom", "check", "mine.py"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"}
+    result = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8"
+    )
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     lines = result.stdout.splitlines()
     assert lines[:6] == [f"Stage {n} of 6, {name}: passed" for n, name in enumerate(NAMES, 1)]
@@ -425,7 +429,7 @@ def test_an_endless_loop_is_ended_and_its_prints_stay_text(tmp_path, capfd):
 
 def test_a_hard_crash_is_reported_and_input_does_not_wait(tmp_path, capfd):
     source = "import os\ntry:\n    input('Name? ')\nexcept EOFError:\n    os.abort()\n"
-    (tmp_path / "mine.py").write_text(source)
+    (tmp_path / "mine.py").write_text(source, "utf-8")
     assert judge(tmp_path / "mine.py") == Report([], LOGITS)
     out = capfd.readouterr().out
     assert "| Name?" in out and "Python crashed" in out and "line 5: os.abort()" in out
@@ -439,7 +443,7 @@ def test_ctrl_c_leaves_no_child_behind(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(judging.Listener, "verdict", interrupt)
-    (tmp_path / "mine.py").write_text("while True: pass")
+    (tmp_path / "mine.py").write_text("while True: pass", "utf-8")
     assert main(["check", str(tmp_path / "mine.py")]) == 130
     assert [child.is_running() for child in started] == [False]
 
@@ -472,6 +476,31 @@ def test_no_greedy_step_is_close_to_a_tie_and_rows_stop_out_of_order(scratch):
     assert [len(new) for new in rows] == [5, 1, 16, 3, 9]
     assert {new[-1] for new in rows} > set(inputs.STOP_IDS)
     assert all(set(prompt) & set(inputs.STOP_IDS) for prompt in inputs.STOPPING[2:4])
+
+
+@pytest.mark.parametrize(
+    ("folders", "working_in", "named"),
+    [
+        (["notebooks"], ".", "my_notebooks/{}, which `python3 run.py` makes."),
+        (["notebooks", "my_notebooks"], ".", "my_notebooks/{}."),
+        (["notebooks", "my_notebooks", "week 1"], ".", "week 1/{}."),
+        (["notebooks", "my_notebooks", "week 1"], "my_notebooks", "my_notebooks/{}."),
+    ],
+)
+def test_the_chapter_to_reread_is_the_readers_copy(
+    tmp_path, monkeypatch, capsys, folders, working_in, named
+):
+    name = Path(STAGES[0].chapter).name
+    for folder in folders:
+        (tmp_path / folder).mkdir()
+        metadata = {HANDOUT: True} if folder == "week 1" else {}
+        (tmp_path / folder / name).write_text(json.dumps({"metadata": metadata}), "utf-8")
+    monkeypatch.setattr(judging, "ROOT", tmp_path)
+    monkeypatch.chdir(tmp_path / working_in)
+    judging.advise_rereading(STAGES[0].chapter, tmp_path / "mine.py")
+    said = " ".join(capsys.readouterr().out.split())
+    assert f"reread is {named.format(name)}" in said
+    assert f"primer, {named.partition('/')[0]}/01_kv_cache.ipynb shows" in said
 
 
 def test_the_stages_and_their_chapters():

@@ -4,6 +4,8 @@ import base64
 import zlib
 from typing import Any
 
+HANDOUT = "course_handout"  # the key in a handout's metadata, as in classroom/origin.py
+
 
 def seal(source: str) -> str:
     return base64.b64encode(zlib.compress(source.encode())).decode()

@@ -2,17 +2,20 @@
 
 import math
 import re
+import sys
 import sysconfig
 import textwrap
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from .borrowing import borrowed_by
 
 Answer = TypeVar("Answer", bound=Callable[..., Any])
 
@@ -103,6 +106,7 @@ class Checks:
 
     def __init__(self) -> None:
         self.exercises: dict[str, Callable[[Attempt], None]] = {}
+        self.interrupted: dict[str, object] = {}  # the answers that the reader had to stop
 
     def exercise(self, checker: Callable[[Attempt], None]) -> Callable[[Attempt], None]:
         """Register `checker` for the exercise of the same name."""
@@ -111,31 +115,66 @@ class Checks:
 
     def __call__(self, function: Callable[..., Any]) -> None:
         """Print the verdict. A bad attempt raises nothing, so that "Run all" carries on."""
-        print(self.verdict(_name(function), function).message)
+        cell = sys._getframe(1)
+        name = self._name_in(cell.f_globals | dict(cell.f_locals), function)
+        exercise = OWNER.sub("", name)
+        if name == courses_name(exercise):
+            # The next cell hands both names to `choose`, so both must exist.
+            mine = readers_name(exercise)
+            cell.f_globals.setdefault(mine, _Undefined(mine))
+        print(self.verdict(name, function).message)
+
+    def _name_in(self, variables: dict[str, Any], function: object) -> str:
+        """What the notebook calls it. A lambda, a partial or an alias does not know that itself."""
+        names = [
+            name
+            for spell in (readers_name, courses_name, str)
+            for name in map(spell, self.exercises)
+            if name in variables and variables[name] is function
+        ]
+        own = _name(function)
+        return own if not names or (own in names and own.lower().startswith("my")) else names[0]
 
     def choose(self, mine: Answer, course: Answer) -> Answer:
         """The reader's answer if it is right, and otherwise the course's. Says which."""
-        status = self.verdict(_name(course), mine).status
-        if status == "right":
-            print(f"From here on the chapter runs your code, {_name(mine)}.")
+        name = readers_name(OWNER.sub("", _name(course)))
+        if isinstance(mine, _Undefined):
+            reason = "is not defined. Its cell must run with no error, and keep that name"
+        elif name in self.interrupted and self.interrupted[name] is mine:
+            reason = "was interrupted. Look for a loop that never ends"
+        elif (status := self.verdict(name, mine).status) != "right":
+            reason = "is not written yet" if status == "untouched" else "is not right yet"
+        else:
+            print(f"From here on the chapter runs your code, {name}.")
             return mine
-        reason = "not written" if status == "untouched" else "not right"
-        print(f"From here on the chapter runs {_name(course)}, as {_name(mine)} is {reason} yet.")
+        print(f"From here on the chapter runs {_name(course)}, as {name} {reason}.")
         return course
 
     def verdict(self, name: str, function: Callable[..., Any]) -> Verdict:
         """Judge `function` as an answer to the exercise `name`, which may start with its owner."""
         exercise = OWNER.sub("", name)
         if exercise not in self.exercises:
-            raise ValueError(f"no exercise is called {name}; there are {', '.join(self.exercises)}")
+            known = ", ".join(self.exercises)
+            raise ValueError(
+                f"no exercise is called {name}; there are {known}. Keep the name that the stub has"
+            )
+        if isinstance(function, _Undefined):
+            return Verdict("wrong", f"✗ {function.problem}")
         attempt = Attempt(name, function)
+        self.interrupted.pop(name, None)
+        is_readers = name == readers_name(exercise)
+        watching = borrowed_by(function, exercise) if is_readers else nullcontext(set[str]())
         try:
-            with torch.random.fork_rng(devices=[]):  # later cells draw as if no check had run
+            # Later cells draw as if no check had run.
+            with torch.random.fork_rng(devices=[]), watching as borrowed:
                 torch.default_generator.manual_seed(0)
                 self.exercises[exercise](attempt)
         except WrongAnswer as error:
             problem = str(error)
-        except Exception as error:
+        except KeyboardInterrupt:
+            self.interrupted[name] = function
+            raise
+        except BaseException as error:  # sys.exit too
             if _is_from_a_stub(error):
                 advice = "not written yet. Fill it in and run this cell."
                 return Verdict("untouched", f"{name}: {advice}")
@@ -143,22 +182,45 @@ class Checks:
             if isinstance(error, NameError):
                 problem += "\nIf an earlier cell defines that name, run the cells above this one."
         else:
-            return Verdict("right", f"✓ {name} is right.")
+            if not borrowed:
+                return Verdict("right", f"✓ {name} is right.")
+            problem = f"It runs the course's own {min(borrowed)}. Write the steps yourself."
+            return Verdict("wrong", f"✗ {name} is not right yet.\n  {problem}")
         report = textwrap.indent(f"For {attempt.last_call}\n{problem}", "  ")
         return Verdict("wrong", f"✗ {name} is not right yet.\n{report}")
 
 
-def _is_from_a_stub(error: Exception) -> bool:
+def _is_from_a_stub(error: BaseException) -> bool:
     """torch raises NotImplementedError too, with a reason, as for `<<` on floats."""
     is_the_readers = not str(error) or "raise NotImplementedError" in _where(error)
     return isinstance(error, NotImplementedError) and is_the_readers
+
+
+def readers_name(exercise: str) -> str:
+    return f"My{exercise}" if exercise[0].isupper() else f"my_{exercise}"
+
+
+def courses_name(exercise: str) -> str:
+    return f"Course{exercise}" if exercise[0].isupper() else f"course_{exercise}"
+
+
+class _Undefined:
+    """Holds the name of an answer whose cell failed, or was deleted, or gave it another name."""
+
+    def __init__(self, name: str) -> None:
+        self.problem = (
+            f"{name} is not defined. Its cell must run with no error, and keep that name."
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise WrongAnswer(self.problem)
 
 
 def _name(function: object) -> str:
     return getattr(function, "__name__", repr(function))
 
 
-def _where(error: Exception) -> str:
+def _where(error: BaseException) -> str:
     """The line of the reader's own cell at which `error` arose, if it passed through one."""
     frames = [
         frame

@@ -1,6 +1,7 @@
 """For the checks of chapters 14 and 15: run a reader's kernel safely, and watch its loads."""
 
 import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,12 @@ def compile_safely(attempt: Attempt) -> Callable[..., Any]:
     attempt.require(
         not hasattr(plain, "py_func"), "Leave `njit` out. The chapter applies it later."
     )
+    attempt.require(
+        isinstance(plain, types.FunctionType),
+        "Numba compiles only a plain function, so write this one with `def`.",
+    )
+    if type(sys.getprofile()) is types.FunctionType:
+        sys.setprofile(None)  # `borrowed_by` can see nothing in compiled code, and slows Numba
     compiled = njit(boundscheck=True)(plain)
 
     def run(*arguments: Any) -> Any:

@@ -128,7 +128,7 @@ def write(checkpoint: Checkpoint, parent: Path) -> Path:
         if checkpoint == DIE:
             load_the_die(weights)
         folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(config(checkpoint), indent=2))
+        (folder / "config.json").write_text(json.dumps(config(checkpoint), indent=2), "utf-8")
         stored = {name: weight.bfloat16() for name, weight in weights.items()}
         save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

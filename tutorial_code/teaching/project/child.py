@@ -24,8 +24,9 @@ from .stages import STAGES
 
 
 def main(path: Path, scratch: Path, patience: float) -> None:
-    events = os.fdopen(os.dup(1), "w")  # a copy, in case the reader closes or replaces stdout
-    dump = (scratch / DUMP).open("w")
+    # A copy, in case the reader closes or replaces stdout.
+    events = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    dump = (scratch / DUMP).open("w", encoding="utf-8")
 
     def send(kind: str, text: str = "", chapter: str | None = None) -> None:
         # On a new line, since the reader's last print may not have ended its own.

@@ -8,15 +8,17 @@ import tempfile
 import textwrap
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from ..sealed import HANDOUT
 from .blame import enclosing_while, lines_in_dump, trail
 from .failure import ATTENTION, CACHE, MODEL, POSITIONS, Failure
 from .stages import STAGES
 
+ROOT = Path(__file__).resolve().parents[__name__.count(".")]
 MARK = "\x00judge:"  # starts each line that is the child's own, and not a print of the reader's
 DUMP = "dump.txt"  # where the child says what it was doing when it crashed or ran out of time
 SHOWN_LINES, SHOWN_WIDTH = 20, 200
@@ -55,15 +57,38 @@ def judge(path: str | os.PathLike[str], *, patience: float = 20) -> Report:
                 say(str(failure), indent=2)
                 # An empty chapter means that the fault is not the reader's.
                 if chapter := stage.chapter if failure.chapter is None else failure.chapter:
-                    say(f"The chapter to reread is {chapter}.", indent=2)
-                    if chapter in (ATTENTION, POSITIONS, MODEL):
-                        say(f"If you skipped the primer, {CACHE} shows the whole model.", indent=2)
+                    advise_rereading(chapter, file)
                 return Report(passed, stage.name)
             say(f"{heading}: passed")
             say(reward, indent=2)
             passed.append(stage.name)
     say(f"{file.name} passes every stage.")
     return Report(passed, None)
+
+
+def advise_rereading(chapter: str, file: Path) -> None:
+    name = Path(chapter).name
+    folder = readers_folder(name, file)
+    unmade = "" if folder else ", which `python3 run.py` makes"
+    folder = folder or "my_notebooks"
+    say(f"The chapter to reread is {folder}/{name}{unmade}.", indent=2)
+    if chapter in (ATTENTION, POSITIONS, MODEL):
+        whole_model = f"{folder}/{Path(CACHE).name}"
+        say(f"If you skipped the primer, {whole_model} shows the whole model.", indent=2)
+
+
+def readers_folder(chapter: str, file: Path) -> str | None:
+    """The folder of the notebook that called the judge, or else a handout, or else the copies."""
+    if Path(chapter).is_file():
+        return Path.cwd().name
+    for home in (file.parent, Path.cwd(), ROOT):
+        for copy in sorted(home.glob(f"*/{chapter}")):
+            with suppress(OSError):
+                if f'"{HANDOUT}"'.encode() in copy.read_bytes():
+                    return copy.parent.name
+        if (home / "my_notebooks" / chapter).is_file():
+            return "my_notebooks"
+    return None
 
 
 def problem_with(file: Path) -> str | None:
@@ -87,9 +112,8 @@ def problem_with(file: Path) -> str | None:
 @contextmanager
 def start_child(file: Path, scratch: Path, patience: float) -> Iterator[IO[bytes]]:
     # The child has to import this very copy of the package, which may not be installed.
-    root = Path(__file__).resolve().parents[__name__.count(".")]
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONIOENCODING": "utf-8",
         "PYTHONHASHSEED": "0",
         "TORCHDYNAMO_DISABLE": "1",  # Compiled code would take minutes, and hide its work.
@@ -146,7 +170,7 @@ class Listener:
         path = self.scratch / DUMP
         if not path.exists():
             return Failure("The judge's own process could not start.", chapter="")
-        dump = path.read_text(errors="replace")
+        dump = path.read_text(encoding="utf-8", errors="replace")
         lines = lines_in_dump(dump, self.file)
         if dump.startswith("Timeout"):
             what = "That took far too long, so the judge ended it. Look for a loop that never ends."
