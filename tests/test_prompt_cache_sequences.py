@@ -49,10 +49,8 @@ def interrupted(line, modules=INTERRUPTIBLE):
         return on_line
 
     def on_call(frame, *_):
-        # A tracer, unlike Ctrl-C, could skip the end of `zeros`' `with`, and leave torch in a mode.
         module = frame.f_globals.get("__name__", "").rpartition(".")[2]
-        wanted = module in modules and frame.f_code.co_name != "zeros"
-        return on_line if wanted else None
+        return on_line if module in modules else None
 
     before = sys.gettrace()
     sys.settrace(on_call)

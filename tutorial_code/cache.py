@@ -39,7 +39,7 @@ def fill_gaps(keep: list[bool]) -> list[int]:
 def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
     # Zeros, because attention multiplies unused slots by 0, and 0 * NaN is NaN. Outside inference
     # mode, because a tensor that is made in that mode can only be written to in that mode.
-    with torch.inference_mode(False):
+    with torch._C._InferenceMode(False):  # the C++ guard, which a Ctrl-C cannot leave half set
         return like.new_zeros(shape)
 
 

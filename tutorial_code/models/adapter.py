@@ -5,16 +5,17 @@ That is all that we need: ours stores them in our cache and applies our mask. So
 if it had no cache, and we depend on none of transformers' cache classes, which change often.
 """
 
+import copy
 import inspect
 import math
 import sys
-import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..cache import cache_bytes
 from .attention import Attention, attention_mask, fused_attention
@@ -26,6 +27,7 @@ from .configs import (
     rope_settings,
     special_ids,
 )
+from .overrides import Override, call_with
 from .packable import Packable
 from .protocol import Cache, UnsupportedError
 from .rope import KINDS
@@ -55,12 +57,11 @@ class Adapter(Packable):
             getattr(hf_model, "generation_config", None), hf_model.config, config
         )
         self.no_cache_reason = _why_no_cache(hf_model)
-        ropes = {rope["rope_type"]: rope for rope in rope_settings(config)}
+        self._ropes = ropes = {rope["rope_type"]: rope for rope in rope_settings(config)}
         # Past its trained length, longrope changes to other frequencies, for the old keys too.
         self.cached_length = sys.maxsize
         if "longrope" in ropes:
             self.cached_length = ropes["longrope"]["original_max_position_embeddings"]
-        self._rope_remembers = "dynamic" in ropes
         if attention is not None:
             if self.no_cache_reason:
                 raise ValueError(f"attention= cannot be used: {self.no_cache_reason}")
@@ -90,22 +91,20 @@ class Adapter(Packable):
     def _with_our_attention(
         self, ids: Tensor, positions: Tensor, keep: int, cache: Cache | None = None
     ) -> Tensor:
-        # The attention setting is shared by all who hold this model, so threads take turns.
-        with _LOCK:
-            setting = self.config._attn_implementation
-            _CALLS.append(call := _Call(positions, cache, self.attention))
-            try:
-                self.config._attn_implementation = __name__
-                logits = self.hf_model(
-                    input_ids=ids,
-                    position_ids=positions.clamp(min=0),
-                    use_cache=False,
-                    logits_to_keep=keep,
-                    return_dict=True,
-                ).logits
-            finally:
-                self.config._attn_implementation = setting
-                _CALLS.pop()
+        call = _Call(positions, cache, self.attention)
+
+        def run() -> Tensor:
+            _CALL.set(call)
+            return self.hf_model(
+                input_ids=ids,
+                position_ids=positions.clamp(min=0),
+                use_cache=False,
+                logits_to_keep=keep,
+                return_dict=True,
+            ).logits
+
+        ours = self.config, "_attn_implementation_internal", __name__
+        logits = call_with([ours, *self._own_ropes()], run)
         layers = min(len(decoder_layers(self.hf_model)), self.config.num_hidden_layers)
         if call.layers < layers:
             raise RuntimeError(
@@ -120,11 +119,24 @@ class Adapter(Packable):
         options["attention_mask"] = torch.ones_like(ids)
         accepted = inspect.signature(self.hf_model.forward).parameters
         options = {name: value for name, value in options.items() if name in accepted}
-        if not self._rope_remembers:
+
+        def run() -> Tensor:
+            if "dynamic" in self._ropes:  # it keeps a long row's frequencies until a short one
+                self.hf_model(input_ids=ids[:, :1])
             return self.hf_model(input_ids=ids, **options).logits
-        with _LOCK:  # dynamic RoPE keeps a longer row's frequencies until it has seen a short one
-            self.hf_model(input_ids=ids[:, :1])
-            return self.hf_model(input_ids=ids, **options).logits
+
+        return call_with(self._own_ropes(), run)
+
+    def _own_ropes(self) -> list[Override]:
+        """Copies of the RoPE modules, if they rewrite their frequencies for a text's length."""
+        if not self._ropes.keys() & {"dynamic", "longrope"}:
+            return []
+        return [
+            (parent, name, _with_own_buffers(part))
+            for parent in self.hf_model.modules()
+            for name, part in parent.named_children()
+            if "rope_type" in vars(part)
+        ]
 
     def _row_by_row(
         self, run: Callable[..., Tensor], ids: Tensor, positions: Tensor, keep: int
@@ -135,6 +147,12 @@ class Adapter(Packable):
                 logits = run(ids[row, real][None], positions[row, real][None], keep)
                 result[row, real[-keep:]] = logits[0, -count:, : self.vocab_size].to(result)
         return result
+
+
+def _with_own_buffers(part: nn.Module) -> nn.Module:
+    own = copy.copy(part)
+    own._buffers = {name: buffer.clone() for name, buffer in part.named_buffers(recurse=False)}
+    return own
 
 
 def _why_no_cache(hf_model: Any) -> str | None:
@@ -172,14 +190,13 @@ class _Call:
     layers: int = 0
 
 
-_LOCK = threading.RLock()
-_CALLS: list[_Call] = []  # a stack, as a hook inside one model may run another
+_CALL: ContextVar[_Call] = ContextVar("call")  # each `call_with` has its own
 
 
 def _attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    call = _CALLS[-1]
+    call = _CALL.get()
     call.layers += 1
     positions, window = call.positions.to(q.device), options.get("sliding_window")
     if call.cache is not None:

@@ -5,8 +5,7 @@ To follow a call of `generate`, read `forward` and `call`. The rest can wait.
 
 import itertools
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from ..steps import Step
 from .adapter import Adapter
 from .fingerprint import Fingerprint, take_fingerprint
-from .modes import evaluating
+from .overrides import call_with, without_dropout
 from .packable import Packable
 from .protocol import Cache, Window
 from .wrappers import unwrap
@@ -55,6 +54,7 @@ class ReadyModel:
         self.context_length: int = model.context_length
         self.bos_id: int | None = model.bos_id
         self.eos_ids: list[int] = [] if model.eos_ids is None else list(model.eos_ids)
+        self.generation_rules: dict[str, Any] = getattr(model, "generation_rules", {})  # rules.py
         self.device = next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
         self._in_float16 = any(
             tensor.dtype == torch.float16 for tensor in itertools.islice(self._tensors(), 1)
@@ -105,16 +105,15 @@ class ReadyModel:
     def forward(self, step: Step) -> Tensor:
         """One forward pass. Returns logits [B, keep, V]."""
         if self.runs_unpadded:  # rare: see `protocol.py`. The usual way is below.
-            with self._for_inference():
-                return self._checked(self._model.forward_unpadded(step), len(step.rows), step.keep)
+            logits = self._infer(lambda: self._model.forward_unpadded(step))
+            return self._checked(logits, len(step.rows), step.keep)
         ids, positions = step.padded(self.device)
         slots = None if step.cache is None else step.cache.slots_for(step.rows, positions)
         return self.call(ids, positions, slots, step.keep)
 
     def call(self, ids: Tensor, positions: Tensor, cache: Cache | None, keep: int) -> Tensor:
         """The model itself, on ids and positions [B, T]."""
-        with self._for_inference():
-            logits = self._model(ids, positions, cache=cache, keep=keep)
+        logits = self._infer(lambda: self._model(ids, positions, cache=cache, keep=keep))
         return self._checked(logits, len(ids), keep)
 
     def fingerprint(self) -> Fingerprint:
@@ -126,20 +125,19 @@ class ReadyModel:
             autocast = torch.get_autocast_dtype(kind)
         return take_fingerprint(self._model, self.owner, autocast)
 
-    @contextmanager
-    def _for_inference(self) -> Iterator[None]:
-        """In short, `torch.no_grad()` and no dropout. The model is afterwards as it was."""
+    def _infer(self, forward: Callable[[], Any]) -> Any:
+        """In short, `torch.no_grad()` and `eval()` for this one call."""
         # Around each call, not around the loop: a stream's reader runs in between, and may train.
-        with ExitStack() as modes:
-            modes.enter_context(evaluating(self._parts))
-            modes.enter_context(torch.no_grad())
-            # `inference_mode` is a faster `no_grad`, but a tensor that a model makes under it can
-            # never be used in training. A packed model cannot be trained anyway. Its kernels take
-            # one dtype, so `autocast`, which lowers the precision of products, is turned off.
-            if self._packed_weights:
-                modes.enter_context(torch.inference_mode())
-                modes.enter_context(torch.autocast("cpu", enabled=False))
-            yield
+        # `inference_mode` is a faster `no_grad`, but a tensor that a model makes under it can
+        # never be used in training. A packed model cannot be trained anyway.
+        is_packed = self._packed_weights > 0
+        # This guard puts back the modes of autograd and autocast. It is the C++ inside
+        # `torch.inference_mode`, whose Python a Ctrl-C could stop half way.
+        with torch._C._InferenceMode(is_packed or torch.is_inference_mode_enabled()):
+            torch.set_grad_enabled(False)
+            if is_packed:  # its kernels take one dtype, and autocast would give them another
+                torch.set_autocast_enabled("cpu", False)
+            return call_with(without_dropout(self._parts), forward)
 
     def _checked(self, logits: Any, rows: int, keep: int) -> Tensor:
         expected = (rows, keep, self.vocab_size)
