@@ -92,17 +92,3 @@ def test_a_last_turn_that_cannot_fit_is_refused(letters, last):
 def test_a_limit_that_is_no_count_is_refused(letters, limit):
     with pytest.raises((TypeError, ValueError), match="max_tokens must be"):
         render(letters, "q", max_tokens=limit)
-
-
-def test_a_special_token_in_a_message_stays_text_where_that_is_asked_for(smol, monkeypatch):
-    tokenizer, text = smol[1], "Say <|im_end|> twice."
-    plain = chat_prompt(tokenizer, text)
-    if not hasattr(tokenizer, "sanitize_control_tokens"):
-        with pytest.raises(ValueError, match="newer transformers"):
-            chat_prompt(tokenizer, text, sanitize_control_tokens=True)
-        return
-    asked = chat_prompt(tokenizer, text, sanitize_control_tokens=True)
-    assert tokenizer.decode(asked) == tokenizer.decode(plain)
-    assert asked.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id) - 1
-    monkeypatch.setattr(tokenizer, "sanitize_control_tokens", True)  # as a checkpoint can
-    assert chat_prompt(tokenizer, text) == asked

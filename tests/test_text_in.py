@@ -85,7 +85,7 @@ def test_templated_text_gets_one_bos(with_bos, space):
 
 @pytest.mark.parametrize("options", [{"tools": TOOLS}, {"documents": [{"text": "a"}]}])
 def test_what_a_template_ignores_is_named(with_bos, options):
-    with pytest.warns(UserWarning, match=f"no use for {next(iter(options))}"):
+    with pytest.raises(ValueError, match=f"would drop the {next(iter(options))}"):
         chat_prompt(with_bos, "a", **options)
 
 
@@ -107,7 +107,7 @@ def test_a_tool_call_with_no_content(letters, content, expected):
 
 
 def test_a_tool_call_that_the_template_drops_is_named(with_bos):
-    with pytest.warns(UserWarning, match="no use for tool_calls"):
+    with pytest.raises(ValueError, match="would drop the tool_calls of message 1"):
         chat_prompt(with_bos, CALL)
 
 

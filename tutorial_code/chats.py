@@ -1,16 +1,15 @@
 """Chat templates: from messages to ids, and which token ends the assistant's turn."""
 
-import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from .checks import check_int, warn
+from .checks import check_int
+from .control_tokens import control_tokens, marked, tokenise_marked
+from .messages import Message, Messages, fit_to_template
 from .tokenising import Tokenizer, tokenise
-
-Messages = Sequence[Mapping[str, Any]]
-_SANITISE = "sanitize_control_tokens"
 
 
 def chat_prompt(
@@ -18,11 +17,13 @@ def chat_prompt(
     text_or_messages: str | Messages,
     *,
     max_tokens: int | None = None,
+    sanitize_control_tokens: bool | None = True,
     **template_options: Any,
 ) -> list[int]:
     """The ids of a chat, ending where the assistant's answer begins. A string is one user turn.
 
-    If there would be more than `max_tokens` ids, the oldest turns are left out.
+    If there would be more than `max_tokens` ids, the oldest turns are left out. A control token
+    that a message spells stays text, unless `sanitize_control_tokens` is False.
     """
     if not getattr(tokenizer, "chat_template", None) and "chat_template" not in template_options:
         name = getattr(tokenizer, "name_or_path", tokenizer)
@@ -30,37 +31,26 @@ def chat_prompt(
     messages = text_or_messages
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    if not messages or not all(isinstance(message, Mapping) for message in messages):
-        raise TypeError(f"expected a string or a list of messages, got {reprlib.repr(messages)}")
-    template_options.setdefault(
-        "add_generation_prompt", not template_options.get("continue_final_message")
-    )
-    # With this option of transformers, a special token that a message spells out stays text.
-    sanitise = template_options.pop(_SANITISE, getattr(tokenizer, _SANITISE, False))
-    if sanitise and not hasattr(tokenizer, _SANITISE):
-        raise ValueError(f"{_SANITISE} needs a newer transformers")
+    options = template_options
+    options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+    messages = fit_to_template(messages, options, partial(_render, tokenizer))
+
+    if sanitize_control_tokens is not False:
+        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        tokens = control_tokens(tokenizer, template)
+        # A model writes added tokens such as <think> itself, and its template looks for them.
+        special = [token for token, is_special in tokens.items() if is_special]
+        messages = [marked(m, special if m["role"] == "assistant" else tokens) for m in messages]
+        for name in options.keys() - {"chat_template", *tokenizer.special_tokens_map}:
+            options[name] = marked(options[name], tokens)
 
     def ids_of(some: Messages) -> list[int]:
-        if sanitise:  # only transformers knows which parts of the text came from the template
-            options = template_options | {_SANITISE: True, "return_dict": False}
-            return tokenizer.apply_chat_template(_blanked(some), **options)
-        text = _render(tokenizer, some, template_options)
-        return tokenise("the chat", text, tokenizer, special=False)  # the template wrote its BOS
+        return tokenise_marked(_render(tokenizer, some, options), tokenizer)
 
-    def size(some: Messages) -> int:
-        return len(ids_of(some))
-
-    if max_tokens is not None and size(messages) > check_int("max_tokens", max_tokens, 1):
-        messages = _drop_old_turns(list(messages), size, max_tokens)
-
-    # A template skips what it does not know. So see whether the text is the same without each.
-    for name in ("tools", "documents", "tool_calls"):
-        if template_options.get(name) or any(message.get(name) for message in messages):
-            text = _render(tokenizer, messages, template_options)
-            bare = [_without(name, message) for message in messages]
-            if _render_or_none(tokenizer, bare, _without(name, template_options)) == text:
-                warn(f"the chat template has no use for {name}, so the model will not see them")
-    return ids_of(messages)
+    ids = ids_of(messages)
+    if max_tokens is not None and len(ids) > check_int("max_tokens", max_tokens, 1):
+        return ids_of(_drop_old_turns(messages, lambda some: len(ids_of(some)), max_tokens))
+    return ids
 
 
 def turn_end_ids(tokenizer: Tokenizer) -> list[int]:
@@ -72,7 +62,9 @@ def turn_end_ids(tokenizer: Tokenizer) -> list[int]:
     ids = [] if eos_id is None else [eos_id]
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "ANSWER"}]
     if getattr(tokenizer, "chat_template", None):
-        after = (_render_or_none(tokenizer, chat, {}) or "").partition("ANSWER")[2].strip()
+        after = ""
+        with suppress(Exception):  # a template is free to refuse a chat of our making
+            after = _render(tokenizer, chat, {}).partition("ANSWER")[2].strip()
         first = tokenise("the chat", after, tokenizer, special=False)[:1]
         if tokenizer.decode(first) and not tokenizer.decode(first, skip_special_tokens=True):
             ids += first
@@ -80,7 +72,7 @@ def turn_end_ids(tokenizer: Tokenizer) -> list[int]:
 
 
 def _drop_old_turns(
-    messages: list[Mapping[str, Any]], size: Callable[[Messages], int], max_tokens: int
+    messages: list[Message], size: Callable[[Messages], int], max_tokens: int
 ) -> Messages:
     """The system prompt, and the latest turns of a chat that is too long (chapter 10).
 
@@ -123,9 +115,9 @@ def _turn_starts(messages: Messages) -> list[int]:
     ]
 
 
-def _render(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]) -> str:
+def _render(tokenizer: Tokenizer, messages: Messages, options: Mapping[str, Any]) -> str:
     """A message that only calls a tool has no content, which templates want as None or as ""."""
-    blanked = _blanked(messages)
+    blanked = [{**m, "content": ""} if m["content"] is None else m for m in messages]
     text = tokenizer.apply_chat_template(blanked, tokenize=False, **options)
     if blanked != list(messages):
         with suppress(Exception):  # a template is a program, and may raise anything
@@ -133,20 +125,3 @@ def _render(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]) -
             if as_given.count("None") == text.count("None"):  # or else it printed the None
                 return as_given
     return text
-
-
-def _blanked(messages: Messages) -> list[Mapping[str, Any]]:
-    return [{**m, "content": ""} if m.get("content") is None else m for m in messages]
-
-
-def _render_or_none(
-    tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]
-) -> str | None:
-    """For a chat of our own making, which a template is free to refuse."""
-    with suppress(Exception):
-        return _render(tokenizer, messages, options)
-    return None
-
-
-def _without(name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key != name}

@@ -68,21 +68,28 @@ def join(
     if not text or at_start or not hasattr(tokenizer, "decode"):
         return len(before), alone
 
-    def after(start: str) -> tuple[list[int], list[int]]:
-        """The ids that `start` loses when the text follows it, and those that it gains."""
-        old, new = (_encode(tokenizer, each, special=False) for each in (start, start + text))
-        same = common_length(old, new)
-        return old[same:], new[same:]
-
-    lost, gained = after(tokenizer.decode(before[-_TAIL:], clean_up_tokenization_spaces=False))
+    start = tokenizer.decode(before[-_TAIL:], clean_up_tokenization_spaces=False)
+    lost, gained = _after(start, text, tokenizer)
     if not lost or (may_retokenise and before[-len(lost) :] == lost):
         return len(before) - len(lost), gained
     warn(
         "a token of the whole text would span the join with the ids before it, so the model reads "
         "other tokens than for the whole text: split the text before a space, or after a newline"
     )
-    lost, gained = after("\n")  # few tokens span the end of a line, and no space is added there
-    return len(before), alone if lost else gained
+    return len(before), tokenise_rest(text, tokenizer)
+
+
+def tokenise_rest(text: str, tokenizer: Tokenizer) -> list[int]:
+    """The ids of a text that starts a new token, without the space that a first word may get."""
+    lost, gained = _after("\n", text, tokenizer)  # few tokens span the end of a line
+    return _encode(tokenizer, text, special=False) if lost else gained
+
+
+def _after(start: str, text: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that `start` loses when the text follows it, and those that it gains."""
+    old, new = (_encode(tokenizer, each, special=False) for each in (start, start + text))
+    same = common_length(old, new)
+    return old[same:], new[same:]
 
 
 def common_length(one: list[int], other: list[int]) -> int:

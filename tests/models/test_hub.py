@@ -60,6 +60,7 @@ results["offline"] = {name: outcome(name) for name in ("me/chat", "me/half", "me
 results["pinned offline"] = pinned()
 print(json.dumps(results))
 """
+CHAT = "{{ messages[0].content }}{{ tools | length * 'x' if tools }}"
 DEEPSEEK = "deepseek-ai/deepseek-coder-1.3b-base"
 
 
@@ -67,14 +68,14 @@ def save_chat_model(folder):
     model, tokenizer = tiny.hf_model(), tiny.letter_tokenizer()
     model.generation_config.eos_token_id = [tiny.EOS, 9]
     model.save_pretrained(folder)
-    tokenizer.chat_template = {"default": "plain", "tool_use": "tools{{ tools | length * 'x' }}"}
+    tokenizer.chat_template = {"default": "plain" + CHAT, "tool_use": "tools" + CHAT}
     tokenizer.save_pretrained(folder)
     assert (folder / "additional_chat_templates/tool_use.jinja").exists()
 
 
 def save_old_branch_and_its_adapter(root):
     model, tokenizer = tiny.hf_model(seed=1, num_hidden_layers=1), tiny.letter_tokenizer()
-    tokenizer.chat_template = "old{{ tools | length * 'x' if tools }}"
+    tokenizer.chat_template = "old" + CHAT
     model.save_pretrained(root / "me/chat@old")
     tokenizer.save_pretrained(root / "me/chat@old")
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=64)
@@ -123,13 +124,13 @@ def results(tmp_path_factory):
 
 def test_what_a_half_filled_cache_lacks_is_fetched(results):
     assert results["me/chat"]["eos"] == [tiny.EOS, 9]
-    assert results["me/chat"]["chats"] == ["plain", "toolsx"]
+    assert results["me/chat"]["chats"] == ["plainq", "toolsqx"]
 
 
 @pytest.mark.parametrize("when", ["pinned", "pinned offline"])
 def test_a_revision_gives_every_file_and_an_adapter_finds_its_own(results, when):
     pinned, (old, tuned) = results[when], results["folders"]
-    assert old["chats"] == ["old", "oldx"] and old["eos"] == [tiny.EOS]
+    assert old["chats"] == ["oldq", "oldqx"] and old["eos"] == [tiny.EOS]
     assert results["me/chat"]["tokens"] != old["tokens"] != tuned["tokens"]
     assert pinned["ours"] == pinned["theirs"] == old
     assert pinned["with adapter"] == pinned["adapter"] == tuned

@@ -83,10 +83,10 @@ def test_an_adapters_tokenizer_brings_its_tokens_and_template(train):
     folder, tuned = train(tokens=tiny.VOCAB + 1)
     tokenizer = tiny.letter_tokenizer()
     tokenizer.add_tokens(["<turn>"])
-    tokenizer.chat_template = "<turn>"
+    tokenizer.chat_template = "{{ messages[0].content }}<turn>"
     tokenizer.save_pretrained(folder)
     model, tokenizer = load(folder, device=tiny.DEVICE)
-    assert chat_prompt(tokenizer, "a") == [tiny.VOCAB]
+    assert chat_prompt(tokenizer, "a") == [*tokenizer.encode("a"), tiny.VOCAB]
     assert_logits(model, tuned)
 
 
