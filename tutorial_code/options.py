@@ -12,8 +12,8 @@ import torch
 from .chats import turn_end_ids
 from .checks import check_context, check_ids, check_int
 from .memory import check_memory
-from .models.configs import warn_of_ignored_rules
 from .models.ready import ReadyModel
+from .models.rules import read_rules, rule_processors
 from .processors import (
     AnyConstraint,
     BoundConstraint,
@@ -95,11 +95,12 @@ class Options:
                 f"top_logprobs={top_logprobs} is more than the vocabulary of {model.vocab_size}"
             )
 
-        eos_ids = model.eos_ids
+        eos_ids, self._rules = model.eos_ids, model.generation_rules
         if model.is_plain_transformers:  # `load` has done these two things for its own models
             eos_ids = eos_ids + turn_end_ids(tokenizer)
-            warn_of_ignored_rules(getattr(model.owner.generation_config, "__dict__", {}))
+            self._rules = read_rules(getattr(model.owner.generation_config, "__dict__", {}))
         eos_ids = [] if ignore_eos else [i for i in eos_ids if 0 <= i < model.vocab_size]
+        self._eos_ids, self._device = eos_ids, model.device
         ends = eos_ids + check_ids("stop_ids", stop_ids, model.vocab_size)
         self._stop_ids: dict[int, int | str] = {token_id: token_id for token_id in ends}
 
@@ -153,6 +154,11 @@ class Options:
             seed = int(torch.randint(2**62, ()))  # so torch.manual_seed repeats an unseeded run
         else:  # rows that share one `Sampling` must not draw alike
             seed = noise_key(sampling.seed, 0 if self._sampling.is_list else index)
+        processors = self._processors.of_prompt(index)
+        if self._rules:  # after the caller's, which therefore cannot bring a banned token back
+            eos_ids = [] if constraint else self._eos_ids
+            rules = rule_processors(self._rules, list(prompt_ids), most, eos_ids, self._device)
+            processors += tuple(map(as_row_processor, rules))
         return RowOptions(
             max_new_tokens=most,
             open_ended=open_ended,
@@ -160,7 +166,7 @@ class Options:
             sampling=sampling,
             seed=seed,
             top_logprobs=self._top_logprobs,
-            processors=self._processors.of_prompt(index) + ((constraint,) if constraint else ()),
+            processors=processors + ((constraint,) if constraint else ()),
             constraint=constraint,
             stop_ids={**special_stops, **self._stop_ids} if special_stops else self._stop_ids,
             stop_strings=stop_strings,

@@ -124,9 +124,7 @@ def test_a_bos_id_that_is_no_token_matters_only_to_an_empty_prompt(copy_of):
 
 
 @any_backend
-@pytest.mark.parametrize(
-    "rule", [{"suppress_tokens": [7]}, {"forced_eos_token_id": 0}, {"no_repeat_ngram_size": 2}]
-)
+@pytest.mark.parametrize("rule", [{"num_beams": 2}, {"guidance_scale": 2.0}, {"max_time": 5}])
 def test_a_generation_rule_that_we_do_not_follow_is_named(copy_of, backend, rule):
     edit(folder := copy_of(), "generation_config.json", **rule)
     with pytest.warns(UserWarning, match=f"sets {next(iter(rule))}, which") as caught:

@@ -2,29 +2,16 @@
 
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from ..checks import warn
 from .protocol import UnsupportedError
 
 # The keyword under which `generate` passes its own cache: 5.x's name, then 4.57's.
 CACHE_KEYWORDS = ("cache", "past_key_values")
 # A table or a module is built for each of these, so an absurd number would hang or crash `load`.
 _LIMITS = {r"(n|num)_\w*layers?": 4096, r"head_dim|(n|num)_\w*(heads?|experts|labels)": 65536}
-# What a generation config may ask for, other than sampling, that would change the tokens.
-_RULES = (
-    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
-    *("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),
-    *("min_length", "min_new_tokens", "exponential_decay_length_penalty", "stop_strings"),
-    *("num_beams", "guidance_scale", "penalty_alpha", "dola_layers", "token_healing"),
-    *("watermarking_config", "max_time"),
-)
-# The number that turns a rule off, where that is not 0. An id may be 0.
-_OFF = {"num_beams": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
-_OFF |= {"forced_bos_token_id": -1, "forced_eos_token_id": -1}
 
 
 def require_transformers(feature: str, oldest: tuple[int, int] = (4, 57)) -> None:
@@ -48,21 +35,6 @@ def check_fields(file: str, fields: Mapping[str, Any]) -> None:
         for pattern, limit in _LIMITS.items():
             if re.fullmatch(pattern, name) and isinstance(value, int) and value > limit:
                 raise ValueError(f"{file}: {name}={value} is above the limit of {limit}")
-
-
-def warn_of_ignored_rules(fields: Mapping[str, Any]) -> None:
-    """Name the rules of a generation config that transformers' `generate` follows and we do not."""
-
-    def is_on(name: str, value: Any) -> bool:
-        return (
-            len(value) > 0 if isinstance(value, Sized) else value not in (None, _OFF.get(name, 0))
-        )
-
-    if rules := [name for name in _RULES if is_on(name, fields.get(name))]:
-        warn(
-            f"the model's generation config sets {', '.join(rules)}, which only hf_loop applies: "
-            "give generate its own arguments or logits_processors for that"
-        )
 
 
 def read_config(name: str, trust_remote_code: bool, **hub_options: Any) -> Any:

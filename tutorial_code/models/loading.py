@@ -17,18 +17,13 @@ from . import lora
 from .adapter import Adapter
 from .attention import Attention, fused_attention
 from .checkpoint import WRAPPER_NAMES, Checkpoint, HeldWeights, Weights
-from .configs import (
-    read_config,
-    require_fields,
-    require_transformers,
-    special_ids,
-    warn_of_ignored_rules,
-)
+from .configs import read_config, require_fields, require_transformers, special_ids
 from .gpt2 import GPT2
 from .linear import FORMATS
 from .llama import Llama
 from .packing import fast_linear, finish_packing, replace_layers
 from .protocol import UnsupportedError
+from .rules import read_rules
 
 _OURS: dict[str, type[Llama] | type[GPT2]] = {
     "llama": Llama,
@@ -102,7 +97,7 @@ def load(
     generation = checkpoint.fields("generation_config.json")
     if checkpoint.may_have_more("generation_config.json"):
         warn(f"generation_config.json of {checkpoint.name!r} is not cached, so EOS ids may be lost")
-    warn_of_ignored_rules(generation or fields or {})
+    rules = read_rules(generation or fields or {})
     # An adapter's own tokenizer may have new tokens, or the chat template that it was trained on.
     own_tokenizer = to_merge if to_merge and any(map(to_merge.file, _VOCABULARIES)) else None
     tokenizer = _load_tokenizer(own_tokenizer or checkpoint, trust_remote_code)
@@ -148,6 +143,7 @@ def load(
             _replace_linears(model.hf_model, make_linear)
         elif quantize:
             raise ValueError(f"quantize={quantize!r} cannot be used: {keeps_layers}")
+    model.generation_rules = rules
     finish_packing(model, dtype)
     if pack and device.type == "cpu" and not keeps_layers:
         # Also where torch has no kernel to pack for, so that a program acts alike on any system.
