@@ -25,7 +25,7 @@ from .tokenising import Tokenizer
 try:
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
-    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ImportError as error:
     raise ImportError(f'this needs the harness: pip install "lm-eval>=0.4.13" ({error})') from error
@@ -46,6 +46,8 @@ class HarnessModel(TemplateLM):
         max_batch_size: the same, if `batch_size` is "auto".
         max_length: the most tokens that the model reads; by default, its whole context.
         add_bos_token: whether text gets special tokens; by default, the tokenizer decides.
+        enable_thinking: an option of the chat template, and one of `chat_template_args`.
+        think_end_token: a text or an id. A reply is cut after the last one.
     """
 
     def __init__(
@@ -57,9 +59,20 @@ class HarnessModel(TemplateLM):
         max_batch_size: int = 16,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        think_end_token: str | int | None = None,
         **load_options: Any,
     ) -> None:
         super().__init__()
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking=True needs think_end_token, to find the answer")
+        self.enable_thinking = enable_thinking
+        self.chat_template_args = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self.chat_template_args["enable_thinking"] = enable_thinking
+        is_id = isinstance(think_end_token, str) and think_end_token.isdigit()
+        self.think_end_token = int(str(think_end_token)) if is_id else think_end_token
         self.model, self.tokenizer = pretrained, tokenizer
         if isinstance(pretrained, str | os.PathLike):
             if tokenizer is not None:
@@ -107,7 +120,13 @@ class HarnessModel(TemplateLM):
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self.chat_template_args,
         )
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> Any:
+        if self.enable_thinking:
+            raise ValueError("enable_thinking=True is for tasks that generate, and this one scores")
+        return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
@@ -183,16 +202,25 @@ class HarnessModel(TemplateLM):
 
         prompts = [self.tok_encode(text)[most - self.max_length :] for text in contexts]
         options = {"max_new_tokens": most, "stop": stops, "sampling": Sampling(**settings)}
-        options["tokenizer"] = self.tokenizer
+        options |= {
+            "tokenizer": self.tokenizer,
+            "skip_special_tokens": False,
+        }  # a stop may hold one
         if on_protocol(self.model).why_no_cache(max(map(len, prompts)) + most):
             rows = generate(self.model, prompts, **options)
         else:  # this loop reads a few-shot start only once
             rows = generate_continuous(self.model, prompts, max_batch=self.batch_size, **options)
-        # Not `row.text`, which keeps a space in front that some tokenizers drop for the harness.
-        texts = [self.tokenizer.decode(row.token_ids, skip_special_tokens=True) for row in rows]
-        for stop in stops:
-            texts = [text.partition(stop)[0] for text in texts]
-        return texts
+        return [self._answer(row.token_ids, stops) for row in rows]
+
+    def _answer(self, ids: list[int], stops: list[str]) -> str:
+        """Not `row.text`, which keeps a space in front that some tokenizers drop."""
+        end = self.think_end_token
+        if isinstance(end, str):
+            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            return postprocess_generated_text(text, stops, end)
+        start = max((i + 1 for i, token_id in enumerate(ids) if token_id == end), default=0)
+        text = self.tokenizer.decode(ids[start:], skip_special_tokens=True)
+        return postprocess_generated_text(text if end is None else text.lstrip(), stops, None)
 
 
 if __name__ == "__main__":

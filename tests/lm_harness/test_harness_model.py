@@ -166,3 +166,41 @@ def test_arguments_that_cannot_be_honoured_are_named():
     for options in ({"max_length": 97}, {"dtype": "bfloat16"}, {"batch_size": 0}):
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             both(**options)
+
+
+def test_a_stop_may_hold_a_special_token():
+    ours, theirs = both()
+    ours.tokenizer.add_special_tokens({"additional_special_tokens": ["?"]})  # the model writes it
+    stops = [["<s>user</s>"], ["k? u"]]
+    requests = [("a b", {"until": until, "max_gen_toks": 12}) for until in stops]
+    texts = ask(ours, "generate_until", requests)
+    assert texts == ask(theirs, "generate_until", requests) and len(texts[1]) < len(texts[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_thinking": False},
+        {"chat_template_args": {"enable_thinking": False, "day": "monday"}},
+        {"enable_thinking": True, "think_end_token": "?"},
+        {"enable_thinking": True, "think_end_token": "59"},
+    ],
+    ids=str,
+)
+def test_thinking_is_asked_for_and_cut_as_in_the_hf_backend(options):
+    ours, theirs = both(**options)
+    ours.tokenizer.chat_template = "{{ messages[0].content }} {{ enable_thinking }} {{ day }}"
+    chat = [{"role": "user", "content": "a"}]
+    assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat) != "a  "
+    requests = [(text, {"max_gen_toks": 40}) for text in CONTEXTS[1:]]
+    texts = ask(ours, "generate_until", requests)
+    assert texts == ask(theirs, "generate_until", requests)
+    is_whole = texts == ask(both()[0], "generate_until", requests)
+    assert is_whole == ("think_end_token" not in options)
+
+
+def test_thinking_is_refused_where_it_would_be_taken_for_the_answer():
+    with pytest.raises(ValueError, match="needs think_end_token"):
+        both(enable_thinking=True)
+    with pytest.raises(ValueError, match="tasks that generate"):
+        ask(both(enable_thinking=True, think_end_token="e")[0], "loglikelihood", [("a", "b")])
