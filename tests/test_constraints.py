@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from copy import deepcopy
 from functools import cache
 
 import jsonschema
@@ -14,7 +15,15 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    trainers,
+)
 from torch import nn
 
 from tutorial_code import (
@@ -99,6 +108,7 @@ def texts(kind, constraint, *, likes=None, n=6, seed=0, prompt="", **options):
         n=n,
         **{"max_new_tokens": 150} | options,
     )
+    assert all(row.finish_reason != "invalid" for row in rows)
     stopped = [row.text for row in rows if row.finish_reason == "stop"]
     assert stopped
     return stopped
@@ -367,3 +377,112 @@ Constraint.regex("a")
 def test_text_that_no_token_spells_is_an_error_and_never_an_unk(letters):
     with pytest.raises(ValueError, match="no token can come next"):
         generate(Wants(letters), [[1]], tokenizer=letters, constraint=Constraint.regex("abAc"))
+
+
+@cache
+def with_added_tokens(kind):
+    tokenizer = deepcopy(tokenizer_of(kind))
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|call|>", "<|done|>"]})
+    return tokenizer
+
+
+def rows_of(tokenizer, constraint, likes, loop=generate, stop_at=(), **options):
+    options |= {"constraint": constraint, "stop_ids": tokenizer.convert_tokens_to_ids([*stop_at])}
+    return loop(Wants(tokenizer, likes), "a", tokenizer=tokenizer, **options)
+
+
+@every_tokenizer
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        Constraint.choice(["<think>a</think>no"]),
+        Constraint.regex("<think>[a-z ]{1,20}</think>(yes|no)"),
+        Constraint.grammar('start: "<think>" /[a-z ]{1,20}/ "</think>"'),
+        Constraint.grammar("start: <think> /[a-z <>]{1,20}/ </think>"),
+        Constraint.json_schema({"type": "string", "pattern": "^<think>[a-z]{1,9}</think>$"}),
+    ],
+    ids=repr,
+)
+def test_an_added_token_is_never_spelt_out(kind, constraint):
+    tokenizer = with_added_tokens(kind)
+    [row] = rows_of(tokenizer, constraint, {"<": 50})
+    tokens = tokenizer.convert_ids_to_tokens(row.token_ids)
+    assert row.finish_reason == "stop" and tokens.count("<think>") == tokens.count("</think>") == 1
+
+
+def test_a_token_that_a_grammar_names_ends_the_free_text_before_it():
+    constraint = Constraint.grammar('start: /.*/ </think> "no"')
+    [row] = rows_of(with_added_tokens("bytes"), constraint, {"</think>": 50})
+    assert (row.text, row.finish_reason) == ("</think>no", "stop")
+
+
+@pytest.mark.parametrize(
+    "loop", [generate, generate_continuous, generate_speculative, generate_beams]
+)
+@pytest.mark.parametrize(
+    ("constraint", "last", "text"),
+    [
+        (Constraint.grammar('start: <|call|> ("yes" | "no") <|done|>'), "<|done|>", "no"),
+        (Constraint.regex("(yes|no)</think>"), "</think>", "no</think>"),
+        (Constraint.choice(["no!"]), "!", "no!"),
+    ],
+    ids=repr,
+)
+def test_a_stop_id_may_complete_the_match(loop, constraint, last, text):
+    tokenizer = with_added_tokens("bytes")
+    [row] = rows_of(tokenizer, constraint, {"n": 50, "no": 50}, loop, stop_at=[last])
+    assert (row.text, row.finish_reason) == (text, "stop")
+    assert row.stop_reason == row.token_ids[-1] == tokenizer.convert_tokens_to_ids(last)
+
+
+def test_a_row_that_a_stop_id_keeps_from_matching_ends_alone():
+    tokenizer, both = tokenizer_of("bytes"), [Constraint.regex("x!x|z"), Constraint.regex("xxx")]
+    options = {"tokenizer": tokenizer, "constraint": both, "stop_ids": tokenizer.encode("!")}
+    rows = generate(Wants(tokenizer, {"x": 50}), ["a", "a"], **options)
+    assert [(row.text, row.finish_reason) for row in rows] == [("x", "invalid"), ("xxx", "stop")]
+
+
+@every_tokenizer
+@pytest.mark.parametrize("made", [tokenizer_of, with_added_tokens])
+@pytest.mark.parametrize("budget", [0, 1, 7])
+def test_thinking_ends_at_its_budget(kind, made, budget):
+    constraint = Constraint.json_schema(PERSON).after_thinking(budget)
+    [row] = rows_of(made(kind), constraint, {"</s>": 60, "x": 50}, max_new_tokens=99)
+    thought, answer = row.text.split("</think>\n\n")
+    assert (thought, row.finish_reason) == ("x" * budget, "stop")
+    jsonschema.validate(json.loads(answer), PERSON)
+
+
+@pytest.mark.parametrize(
+    ("end", "likes", "text"),
+    [
+        ("</think>\n", {"</think>": 50}, "</think>\nno"),
+        ("<|done|>", {"<|done|>": 50}, "<|done|>no"),
+        ("xx ", {"x": 50}, "xx no"),
+        ("xy", {"x": 50}, "xxxyno"),  # the budget runs out within the marker
+        ("ye", {" yes": 60, "yes": 60, "x": 50}, "xxxyeno"),  # those would run past the marker
+    ],
+)
+def test_a_model_may_end_its_thinking_itself(end, likes, text):
+    constraint = Constraint.choice(["no"]).after_thinking(3, end=end)
+    [row] = rows_of(with_added_tokens("bytes"), constraint, likes, skip_special_tokens=False)
+    assert (row.text, row.finish_reason) == (text, "stop")
+
+
+def test_llguidance_runs_no_python_in_which_a_ctrl_c_could_be_lost():
+    constraint, in_llguidance, called = Constraint.json_schema(PERSON), [False], []
+    expected = texts("bytes", constraint, n=1)
+
+    def watch(frame, event, function):
+        if event == "call" and in_llguidance[0]:
+            called.append(frame.f_code.co_qualname)
+            raise KeyboardInterrupt
+        in_llguidance[0] = event == "c_call" and function.__qualname__.startswith("LLMatcher.")
+
+    sys.setprofile(watch)
+    try:
+        found = texts("bytes", constraint, n=1)
+    finally:
+        sys.setprofile(None)
+    assert (called, found) == ([], expected)

@@ -125,7 +125,7 @@ class Search:
         if not self.beams and not self.best:
             raise ValueError(f"row {first.index}: no token is left to choose: every logit is -inf")
         # Give up when the best live beam, if it ended now, would not make the list.
-        if self.beams and len(self.best) == self.width:
+        if self.beams and sum(done.finish_reason != "invalid" for done in self.best) == self.width:
             hope = self.beams[0].total / length**self.length_penalty
             if hope <= _score(self.best[-1]):
                 self.beams = []
@@ -133,6 +133,7 @@ class Search:
     def _finish(self, done: Completion, one_per_text: bool) -> None:
         """A constraint may leave so few texts that other spellings of one would fill the list."""
         ranked = sorted([*self.best, done], key=_score, reverse=True)
+        ranked.sort(key=lambda each: each.finish_reason == "invalid")  # those come last
         if one_per_text:
             texts = [each.text for each in ranked]
             ranked = [each for i, each in enumerate(ranked) if each.text not in texts[:i]]

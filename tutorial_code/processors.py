@@ -36,6 +36,15 @@ class BoundConstraint(RowProcessor, Protocol):
     def is_last(self, state: Any, token_id: int, /) -> bool:
         """Whether this token completes a match after which not even a stop id could come."""
 
+    def is_match(self, state: Any, /) -> bool:
+        """Whether the text matches. If not, a stop id that comes next is the end of the match."""
+
+    def is_valid(self, token_ids: list[int], /) -> bool:
+        """Whether a full match passes any last check, such as that of a pydantic class."""
+
+    def is_stuck(self, state: Any, /) -> bool:
+        """Whether the text cannot come to match, as it would have to go on after a stop id."""
+
     def forced_ids(self, state: Any, limit: int, /) -> list[int]:
         """The ids that are sure to come next, if there are any."""
 

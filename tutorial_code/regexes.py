@@ -23,21 +23,28 @@ _NAMES = {
 }
 
 
-def portable(pattern: str) -> str:
-    """The same pattern, with nothing but characters by number, groups, `|` and counts."""
+def portable(pattern: str, *, search: bool = False) -> str:
+    """The same pattern, with nothing but characters by number, groups, `|` and counts.
+
+    With `search`, it matches in full each text in which `re.search` finds the pattern.
+    """
     if not isinstance(pattern, str):
         raise TypeError(f"Constraint.regex needs a pattern as text, got {reprlib.repr(pattern)}")
     try:
         tree = _parser.parse(pattern)
-        return _sequence(tree, tree.state.flags, at_start=True, at_end=True)
+        around = "(?s:.*)" if search else ""
+        return _sequence(tree, tree.state.flags, before=around, after=around)
     except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"Constraint.regex({reprlib.repr(pattern)}): {error}") from None
+        raise ValueError(f"the regex {reprlib.repr(pattern)}: {error}") from None
 
 
-def _sequence(nodes: Any, flags: int, *, at_start: bool = False, at_end: bool = False) -> str:
+def _sequence(nodes: Any, flags: int, before: str | None = None, after: str | None = None) -> str:
+    """At an end of the pattern, `before` or `after` is what may stand there but for an anchor."""
     parts = []
     for index, (op, value) in enumerate(nodes):
-        ends = {"at_start": at_start and index == 0, "at_end": at_end and index == len(nodes) - 1}
+        ends = (before if index == 0 else None, after if index == len(nodes) - 1 else None)
+        if op.name in ("BRANCH", "SUBPATTERN"):  # they see to their own ends
+            before, after = (before if index else ""), ("" if ends[1] else after)
         match op.name:
             case "LITERAL" if not flags & re.IGNORECASE:
                 parts.append(rf"\x{{{value:X}}}")
@@ -46,22 +53,22 @@ def _sequence(nodes: Any, flags: int, *, at_start: bool = False, at_end: bool = 
             case "IN":
                 parts.append(_characters(op, tuple(value), flags))
             case "BRANCH":
-                parts.append(f"(?:{'|'.join(_sequence(way, flags, **ends) for way in value[1])})")
+                parts.append(f"(?:{'|'.join(_sequence(way, flags, *ends) for way in value[1])})")
             case "SUBPATTERN":
                 _, added, removed, inside = value
                 inner = _compiler._combine_flags(flags, added, removed)
-                parts.append(_sequence(inside, inner, **ends))
+                parts.append(_sequence(inside, inner, *ends))
             case "MAX_REPEAT" | "MIN_REPEAT":  # in a full match, lazy or greedy is all the same
                 least, most, inside = value
                 most = "" if most == _parser.MAXREPEAT else most
                 parts.append(f"(?:{_sequence(inside, flags)}){{{least},{most}}}")
-            case "AT" if ends["at_start"] and value.name.startswith("AT_BEGINNING"):
-                pass
-            case "AT" if ends["at_end"] and value.name.startswith("AT_END"):
-                pass
+            case "AT" if ends[0] is not None and value.name.startswith("AT_BEGINNING"):
+                before = ""
+            case "AT" if ends[1] is not None and value.name.startswith("AT_END"):
+                after = ""
             case name:
                 raise re.error(f"{_NAMES.get(name, name)} cannot be enforced")
-    return "".join(parts)
+    return "".join([before or "", *parts, after or ""])
 
 
 @lru_cache(1024)

@@ -21,7 +21,7 @@ class Completion:
     logprobs: list[float]  # the model's own, before any processing
     sampled_logprobs: list[float]  # under the distribution that was drawn from; 0 when greedy
     text: str | None  # without the stop token or stop string; None with no tokenizer
-    finish_reason: Literal["stop", "length", "cancelled"]
+    finish_reason: Literal["stop", "length", "cancelled", "invalid"]
     stop_reason: int | str | None  # the stop id or stop string, if one ended it
     top_logprobs: list[dict[int, float]] | None = None  # by token: the model's best ids, if asked
     score: float | None = None  # what `generate_beams` ranked it by

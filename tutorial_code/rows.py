@@ -41,8 +41,13 @@ class Row:
         self._history: tuple[Tensor, Tensor] | None = None
         self._choices: list[Choice] = []
         self._stop_reason: int | str | None = None
-        self._cancelled = False
+        self._cancelled = self._invalid = False
         self._text: RowText | None = None
+        if options.constraint and options.constraint.is_stuck(self.states[-1]):
+            raise ValueError(
+                f"row {index}: no token is left to choose, as the constraint's text would have to "
+                f"go on after one of the stop ids {list(options.stop_ids)}"
+            )
         if options.decode is not None:
             before = options.constraint.text_start if options.constraint else prompt_ids
             self._text = RowText(options.decode, before, options.stop_strings)
@@ -58,10 +63,16 @@ class Row:
         may_stop = len(self.token_ids) > options.min_new_tokens
         self._stop_reason = self._reason_to_stop() if may_stop else None
         self.finished = self._stop_reason is not None or len(self.ids) == self.max_length
+        shown = None if token_id in options.stop_ids else token_id
+        if constraint := options.constraint:
+            if not constraint.is_match(self.states[-1]):
+                shown = token_id  # even a stop id, as the match needs it
+            if self._stop_reason is not None:
+                matched = self.token_ids[:-1] if shown is None else self.token_ids
+                self._invalid = not constraint.is_valid(matched)
 
         piece = None
         if self._text is not None:
-            shown = None if token_id in options.stop_ids else token_id
             piece = self._text.add(shown, may_stop=may_stop, last=self.finished)
             if self._text.stop_found is not None:
                 self.finished, self._stop_reason = True, self._text.stop_found
@@ -69,6 +80,8 @@ class Row:
         if not self.finished:
             pairs = zip(options.processors, self.states, strict=True)
             self.states = [processor.advance(state, token_id) for processor, state in pairs]
+            if constraint and constraint.is_stuck(self.states[-1]):
+                self.finished = self._invalid = True
         return self._event(choice, piece)
 
     def _reason_to_stop(self) -> int | str | None:
@@ -126,7 +139,9 @@ class Row:
     def _event(self, choice: Choice | None, piece: str | None) -> Event:
         completion, wants_top = None, self.options.top_logprobs > 0
         if self.finished:
-            reason: Literal["length", "stop"] = "length" if self._stop_reason is None else "stop"
+            reason: Literal["length", "stop", "invalid"]
+            reason = "length" if self._stop_reason is None else "stop"
+            reason = "invalid" if self._invalid else reason
             completion = Completion(
                 prompt_ids=self.prompt_ids,
                 token_ids=self.token_ids,
