@@ -78,6 +78,7 @@ def test_a_prompt_knows_its_line_and_its_other_fields():
         (b'{"messages": "Hi"}', "list"),
         (b'{"messages": []}', "one or more"),
         (b'{"messages": [{"role": "user"}]}', "message 1 needs"),
+        (b'{"messages": [{"role": "user", "content": 7}]}', "message 1 needs"),
         (b'{"messages": [{"role": "User", "content": "Hi"}]}', "lower-case"),
         ('{"prompt": "Café"}'.encode("cp1252"), "save the file as UTF-8"),
         (b"\0\0\0", "save the file as UTF-8"),
@@ -103,7 +104,7 @@ def test_a_file_without_prompts_is_refused(data):
 
 @pytest.mark.parametrize("data", ['My prompts\n{"prompt": "a"}', '["a"] is a list', "{name} is"])
 def test_what_may_be_json_is_taken_for_text_only_on_request(data):
-    with pytest.raises(ValueError, match=r"line 1(: |, after item 1: ).*--prompts-format text"):
+    with pytest.raises(ValueError, match=r"line 1: .*--prompts-format text"):
         read(data)
     assert contents(data, "a.jsonl", "text") == data.split("\n")
 
@@ -124,7 +125,7 @@ def test_stdin_can_be_read_more_than_once(monkeypatch):
 
 def test_a_large_file_is_never_held_in_memory(tmp_path):
     path = tmp_path / "large.txt"
-    path.write_text(("word " * 200 + "\n") * 5000)
+    path.write_text(("word " * 200 + "\n") * 5000, encoding="utf-8")
     tracemalloc.start()
     try:
         with open_prompts(str(path)) as prompts:

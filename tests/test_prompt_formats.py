@@ -54,11 +54,57 @@ def test_tables_and_arrays_may_be_saved_in_any_way(way):
     assert contents(WAYS_TO_SAVE[way](json.dumps(PROMPTS, indent=2))) == PROMPTS
 
 
-@pytest.mark.parametrize("name", ["a.csv", "stdin"])
 @pytest.mark.parametrize("title", ["My prompts\n\n", '"Export, March",\n,\n'])
-def test_a_title_is_skipped_with_a_note(name, title):
-    with pytest.warns(UserWarning, match="the header is on line 3"):
-        assert with_fields(title + table(), name) == EXPECTED
+def test_a_title_above_several_columns_is_skipped_if_the_file_is_known_to_be_a_table(title):
+    for name, file_format in [("a.csv", "auto"), ("stdin", "csv")]:
+        with pytest.warns(UserWarning, match="the header is on line 3"):
+            assert with_fields(title + table(), name, file_format) == EXPECTED
+    with pytest.raises(ValueError, match=r"line 3: this may be a prompt or a table's header"):
+        read(title + table(), "stdin")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("quick\nlate\nPrompt\nslow\n", "line 1: .*row of data or a title.* on line 3"),
+        ("quick,\nlate,\nPrompt,\nslow,\n", "line 1: .*row of data or a title"),
+        ("1,quick,\n2,Prompt,x\n3,slow,y\n", "line 1: .*row of data or a title"),
+        ("prompts\na\nb\n", 'no "prompt" column'),
+        ("question\na\nb\n", 'no "prompt" column'),
+        ("one\ntwo\n", 'no "prompt" column.*--prompts-format text'),
+        ("prompt\na\nprompt\nb\n", "line 3: the header appears again"),
+        ("kind,text\nprompt,a\nreply,b\n", 'line 1: no "prompt" column'),
+        (",prompt,column 1\nx,a,y\n", '2 columns are called "column 1"'),
+    ],
+)
+def test_no_row_is_taken_for_a_title_and_no_header_for_a_prompt(text, cause, name):
+    with pytest.raises(ValueError, match=cause):
+        read(text, name)
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv", "stdin"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id\tprompt\n2\t"He said\n3\tit is 5"\n',
+        'id|prompt\n2|"He said\n3|it is 5"\n',
+        'prompt\tid\n"He said\t2\nthen\t3\nit is 5"\t4\n',
+        'id\tprompt\tnote\n2\ta\t"big\n3\tb\t5"\n',
+        'id\tprompt\n2\t"To be, or not to be"\n',
+    ],
+)
+def test_a_quote_between_tabs_that_may_be_text_is_named(text, name):
+    with pytest.raises(ValueError, match=r"line 2: a quote here .*--prompts-format csv"):
+        read(text, name)
+    assert len(read(text, name, "csv")) == 1
+
+
+def test_quotes_between_tabs_that_have_one_meaning():
+    text = 'id\tprompt\n1\tit is 5"\n2\t"""Hi"\n3\t"two\nlines"\n4\ta "b" c\n'
+    assert contents(text, "a.tsv") == ['it is 5"', '"Hi', "two\nlines", 'a "b" c']
+    with pytest.raises(ValueError, match="line 2: a quote here"):
+        read('prompt\n"He said\nit is 5"\n', "a.tsv")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +143,6 @@ def test_a_row_knows_the_line_on_which_it_starts():
         ("id,prompt,id\n1,a,2\n", 'line 1: 2 columns are called "id"'),
         ("id,prompt\n1,a\n2,\n", 'line 3: the "prompt" cell is empty'),
         ("id,prompt\n1,a\nid,prompt\n2,b\n", "line 3: the header appears again"),
-        ("kind,text\nprompt,a\nreply,b\n", 'line 1: no "prompt" column'),
         ("id,prompt\n,\n", "holds no prompts"),
         ("id,prompt\n1,Café\n".encode("cp1252"), "line 2: .*save the file as UTF-8"),
     ],
@@ -117,7 +162,11 @@ def test_a_table_needs_its_column():
 
 @pytest.mark.parametrize("name", ["a.txt", "stdin"])
 @pytest.mark.parametrize(
-    "text", ["Hello, world\nBye, now", 'a;b\t"c\nd;e\tf', "[1] is a note\n[]", "sep=;\nWrite"]
+    "text",
+    [
+        *("Hello, world\nBye, now", 'a;b\t"c\nd;e\tf', "[1] is a note\n[]", "sep=;\nWrite"),
+        *("quick\nlate\nPrompt\nslow", "Be quick, prompt, and polite\nOh, go", "Prompts are\nb"),
+    ],
 )
 def test_text_with_separators_stays_text(text, name):
     assert contents(text, name) == text.split("\n")
@@ -131,14 +180,15 @@ def test_text_with_separators_stays_text(text, name):
         ("Be quick, prompt, and polite\nOne, two, three", "stdin"),
         ("prompt,please\nGo on", "stdin"),
         ("Sort these\nlate,prompt\nslow,fast", "a.txt"),
-        ("one\ntwo", "a.csv"),
+        ("\nPrompts\na", "stdin"),
         ('```json\n[\n"a"\n]\n```', "stdin"),
         ('My prompts\n["a"]', "stdin"),
     ],
 )
-def test_text_that_might_be_something_else_stays_text_with_a_note(text, name):
-    with pytest.warns(UserWarning, match="is read as one prompt a line; "):
-        assert contents(text, name) == text.split("\n")
+def test_what_might_be_something_else_is_text_only_on_request(text, name):
+    with pytest.raises(ValueError, match=r"line \d: this may be a prompt or .*-format text"):
+        read(text, name)
+    assert contents(text, name, "text") == text.strip().split("\n")
 
 
 def test_the_option_settles_the_format():
@@ -169,14 +219,15 @@ def test_an_array_holds_strings_or_records(name, indent):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('[\n"a",\n\n7\n]', "line 4, item 2: a record must be an object"),
-        ('["a", {"prompt": "b", "prompt": "c"}]', "line 1, item 2: .*twice"),
-        ('["\\ud83e"]', "line 1, item 1: .*surrogate"),
-        ('["a",\n]', "line 2, item 2: not JSON"),
-        ('["a",\n"cut', "line 2, item 2: not JSON"),
-        ('["a" "b"]', "line 1, after item 1: not JSON"),
-        ('["a"', "line 1, after item 1: not JSON"),
-        ('["a"]\n["b"]', "line 1, after item 1: not JSON"),
+        ('[\n"a",\n\n7\n]', "item 2: a record must be an object"),
+        ('["a", {"prompt": "b", "prompt": "c"}]', "item 2: .*twice"),
+        ('["a", {"prompt": "b", "x": [{"y": 1, "y": 2}]}]', "item 2: .*twice"),
+        ('["\\ud83e"]', "item 1: .*surrogate"),
+        ('["a",\n,"b"]', "line 2: not JSON"),
+        ('["a",\n"cut', "line 2: not JSON"),
+        ('["a" "b"]', "line 1: not JSON"),
+        ('["a"', "line 1: not JSON"),
+        ('["a"]\n["b"]', "line 2: not JSON"),
         ("[]\n", "holds no prompts"),
     ],
 )
@@ -197,6 +248,12 @@ def test_a_message_that_calls_a_tool_needs_no_content(content):
         read(json.dumps({"messages": messages}))
 
 
+@pytest.mark.parametrize("role", ["user", "developer", "ipython", "Narrator"])
+def test_text_parts_and_any_role_are_left_to_the_template(role):
+    messages = [{"role": role, "content": [{"type": "text", "text": "Why?"}]}]
+    assert contents(json.dumps({"messages": messages})) == [messages]
+
+
 def test_tools_must_be_objects():
     with pytest.raises(ValueError, match='line 1: "tools" must be a list'):
         read('{"messages": [{"role": "user", "content": "a"}], "tools": "[]"}')
@@ -212,7 +269,7 @@ def test_the_limit_on_depth(form):
 
     assert contents(nested(DEEPEST_RECORD)) == ["a", "b"]
     for depth in (DEEPEST_RECORD + 1, 2000, 200_000):
-        with pytest.raises(ValueError, match=r"line 2.*limit of 100 levels"):
+        with pytest.raises(ValueError, match=r"^stdin(, line 2|, item 2)?: .*limit of 100 levels"):
             read(nested(depth))
 
 
@@ -222,9 +279,8 @@ def test_the_limit_on_depth(form):
         ("a.txt", "a\n%s\n", "word "),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "%s"}\n', "word "),
         ("a.csv", 'prompt\n"%s"\n', "word " * 199 + "line\n"),
-        ("a.json", '["a",\n"%s"]', "word "),
     ],
-    ids=["text", "jsonl", "csv", "json"],
+    ids=["text", "jsonl", "csv"],
 )
 def test_the_limit_on_length(name, form, unit):
     long = unit * (LONGEST_RECORD // len(unit))

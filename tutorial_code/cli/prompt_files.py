@@ -19,13 +19,14 @@ LONGEST_ARRAY = 50_000_000  # characters; unlike the other formats, an array is 
 _JSON_NAMES = ("json", "jsonl", "ndjson")
 _OPENS_ARRAY = re.compile(r'\s*\[[^\S\n]*([\n{"]|\Z|\]\s*\Z)')
 _IN_AN_ARRAY = re.compile(r'\s*\[\s*($|[{"].*\]$)')
+_LIKE_A_HEADER = re.compile(r'"?prompts?"?[^\S\n]*\n', re.IGNORECASE)
 _HOLDS_A_PROMPT = re.compile(r'\s*\{.*"(prompt|messages)"\s*:')
 # Bytes that could not be decoded arrive as lone surrogates; NUL means binary, or unmarked UTF-16.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class PromptFile:
-    """The prompts of a seekable file. Every pass reads it again, holding one prompt at a time.
+    """The prompts of a seekable file. Every pass reads it again, unless it is a JSON array.
 
     Making one checks all of them, so a bad one is found before any work is done.
     """
@@ -37,10 +38,13 @@ class PromptFile:
         encoding = json.detect_encoding(file.read(4))
         self._text = io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape")
         self._table: Table | None = None
+        self._array: list[PromptRecord] | None = None
         self._format = self._guess_format() if file_format == "auto" else file_format
         try:
             if self._format in ("csv", "tsv"):
-                self._find_table()
+                self._find_table(is_csv=file_format == "csv")
+            elif self._format == "json":
+                self._array = parse_array("".join(self._lines(whole=True)), name)
             self._count = sum(1 for _ in self)
         except ValueError as error:
             if file_format != "auto" or self._format == "text" or self._named(*_JSON_NAMES):
@@ -49,8 +53,8 @@ class PromptFile:
         if not self._count:
             raise ValueError(f"{name} holds no prompts")
         if self._table and self._table.rows_above():
-            place = f"{name}: the header is on line {self._table.line}"
-            warnings.warn(f"{place}, and what stands above it is skipped", stacklevel=1)
+            place = f"{name}: the header is on line {self._table.header.line}"
+            warnings.warn(f"{place}, and the title above it is not a prompt", stacklevel=1)
 
     def __len__(self) -> int:
         return self._count
@@ -58,8 +62,8 @@ class PromptFile:
     def __iter__(self) -> Iterator[PromptRecord]:
         if self._table:
             yield from self._table
-        elif self._format == "json":
-            yield from parse_array("".join(self._lines(whole=True)), self._name)
+        elif self._array is not None:
+            yield from self._array
         else:
             for number, line in enumerate(self._lines(), start=1):
                 if line.strip():
@@ -76,7 +80,7 @@ class PromptFile:
         try:
             while line := self._text.readline(room + 1):
                 origin = f"{self._name}, line {number}"
-                if _NOT_TEXT.search(line):
+                if NOT_TEXT.search(line):
                     raise ValueError(f"{origin}: not UTF-8 or UTF-16 text; save the file as UTF-8")
                 if whole and (room := room - len(line)) < 0:
                     limit = f"the limit of {LONGEST_ARRAY:,} characters"
@@ -104,31 +108,39 @@ class PromptFile:
         # Any line counts: under a stray title, records must not be taken for plain prompts.
         if named_json or start.startswith("{") or any(map(_HOLDS_A_PROMPT.match, self._lines())):
             return "jsonl"
-        table = find_table(self._name, self._lines, ",")
-        doubt = None
         if self._named("csv", "tsv"):
-            if table or any(re.search('^"|[,;\t|]', line) for line in self._lines()):
-                return self._name[-3:].lower()
-            doubt = "it has no header"
-        elif table:
-            if table.is_unmistakable() and not (self._named("txt") and table.rows_above()):
+            return self._name[-3:].lower()
+        if table := find_table(self._name, self._lines, ","):
+            plain, has_columns = table.starts_with_plain_header(), table.has_columns()
+            if plain and has_columns:
                 return "csv"
-            doubt = f"if line {table.line} is a header, use --prompts-format csv"
-        elif any(map(_IN_AN_ARRAY.match, self._lines())):
-            doubt = "if it is a JSON array, remove what stands around that"
-        if doubt:
-            warnings.warn(f"{self._name} is read as one prompt a line; {doubt}", stacklevel=1)
+            if plain or has_columns:
+                raise self._ambiguous(
+                    table.header.line, "a table's header; use --prompts-format csv"
+                )
+        for number, line in enumerate(self._lines(), start=1):
+            if line.strip() and _LIKE_A_HEADER.match(start):
+                raise self._ambiguous(number, "a header; delete the line")
+            if _IN_AN_ARRAY.match(line):
+                raise self._ambiguous(number, "a JSON array; delete what stands around the array")
         return "text"
 
-    def _find_table(self) -> None:
+    def _ambiguous(self, line: int, other_reading: str) -> ValueError:
+        return ValueError(
+            f"{self._name}, line {line}: this may be a prompt or {other_reading}, or use "
+            "--prompts-format text if every line is a prompt"
+        )
+
+    def _find_table(self, is_csv: bool) -> None:
         if not sum(1 for line in self._lines() if line.strip()):  # also names any broken line
             return
         self._table = find_table(self._name, self._lines, "\t" if self._format == "tsv" else ",")
         if not self._table:
             raise ValueError(
                 f'{self._name}: no "prompt" column in the first {ROWS_SEARCHED} rows, between '
-                "commas, semicolons, tabs or bars"
+                "commas, semicolons, tabs or bars; a table needs a header with that name"
             )
+        self._table.is_csv = is_csv
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """One prompt of the command line: how it is read from JSON, and its row in the output."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,12 +12,10 @@ LONGEST_RECORD = 10_000_000
 TOO_LONG = f"longer than the limit of {LONGEST_RECORD:,} characters"
 DEEPEST_RECORD = 100
 _TOO_DEEP = f"nested more deeply than the limit of {DEEPEST_RECORD} levels"
+RESULT_FIELDS = ("text", "token_ids", "finish_reason")
 LOGPROB_FIELDS = ("logprobs", "top_logprobs")  # what --top-logprobs adds to a row
 BEAM_FIELDS = ("score",)  # and --num-beams
-
-_ARRAY_STARTS = re.compile(r"\s*\[\s*")
-_ARRAY_GOES_ON = re.compile(r"\s*,\s*")
-_ARRAY_ENDS = re.compile(r"\s*\]\s*\Z")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +46,31 @@ class OutputRows:
     prompts: Iterable[PromptRecord]
     n: int
     added_fields: tuple[str, ...]
+    keeps_clashing_fields: bool = True  # False describes the rows that earlier releases wrote
 
     def __iter__(self) -> Iterator[PromptRecord]:
         return (self.of(prompt, sample) for prompt in self.prompts for sample in range(self.n))
 
     def of(self, prompt: PromptRecord, sample: int) -> PromptRecord:
-        fields = {
-            name: x for name, x in prompt.other_fields.items() if name not in self.added_fields
-        }
+        names = self.new_names(prompt) if self.keeps_clashing_fields else {}
+        fields = {names.get(name, name): value for name, value in prompt.other_fields.items()}
+        fields = {name: value for name, value in fields.items() if name not in self.added_fields}
         return replace(prompt, other_fields=fields | ({"sample": sample} if self.n > 1 else {}))
+
+    def new_names(self, prompt: PromptRecord) -> dict[str, str]:
+        """A free name for each of its fields that has the name of one of the output's."""
+        ours = (*RESULT_FIELDS, *self.added_fields, *["sample"] * (self.n > 1))
+        names = {name: name for name in ours if name in prompt.other_fields}
+        for name in names:
+            while names[name] in prompt.other_fields:
+                names[name] = "input_" + names[name]
+        return names
 
 
 def parse_line(line: str, origin: str) -> PromptRecord:
     """The prompt on a line of JSON Lines."""
     try:
-        return _record(json.loads(line, object_pairs_hook=_refuse_repeated_keys), origin)
+        return _record(json.loads(line, object_pairs_hook=_object_or_error), origin)
     except json.JSONDecodeError as error:
         cause = f"not JSON ({error.msg}: column {error.colno}); each line must be one whole object"
     except RecursionError:
@@ -73,35 +80,29 @@ def parse_line(line: str, origin: str) -> PromptRecord:
     raise ValueError(f"{origin}: {cause}")
 
 
-def parse_array(text: str, name: str) -> Iterator[PromptRecord]:
-    """The prompts of a JSON array. Decoding an item at a time tells the place of a bad one."""
-    decoder = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
-    if not (gap := _ARRAY_STARTS.match(text)):
+def parse_array(text: str, name: str) -> list[PromptRecord]:
+    """The prompts of a JSON array."""
+    try:
+        items = json.loads(text, object_pairs_hook=_object_or_error)
+    except json.JSONDecodeError as error:
+        cause = f"not JSON ({error.msg}: column {error.colno})"
+        raise ValueError(f"{name}, line {error.lineno}: {cause}") from None
+    except RecursionError:
+        raise ValueError(f"{name}: {_TOO_DEEP}") from None
+    if not isinstance(items, list):
         raise ValueError(f"{name}: not a JSON array, which starts with [")
-    number, line, start, end = 0, 1, 0, gap.end()
-    while not _ARRAY_ENDS.match(text, end):
-        if number and not (gap := _ARRAY_GOES_ON.match(text, end)):
-            place = f"{name}, line {line}, after item {number}"
-            raise ValueError(f"{place}: not JSON; expected a comma, or ] and the end of the file")
-        line += text.count("\n", start, gap.end())
-        number, start = number + 1, gap.end()
-        origin = f"{name}, line {line}, item {number}"
+    records = []
+    for number, item in enumerate(items, start=1):
+        origin = f"{name}, item {number}"
         try:
-            item, end = decoder.raw_decode(text, start)
-            if end - start > LONGEST_RECORD:
-                raise ValueError(TOO_LONG)
-            record = _record({"prompt": item} if isinstance(item, str) else item, origin)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{origin}: not JSON ({error})") from None
-        except RecursionError:
-            raise ValueError(f"{origin}: {_TOO_DEEP}") from None
+            records.append(_record({"prompt": item} if isinstance(item, str) else item, origin))
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None
-        yield record
+    return records
 
 
 def _record(record: object, origin: str) -> PromptRecord:
-    _check_depth(record)
+    _check_nested(record)
     if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
         raise ValueError('a record must be an object with either "prompt" or "messages"')
     try:
@@ -120,19 +121,22 @@ def _record(record: object, origin: str) -> PromptRecord:
     return PromptRecord(content=record.pop("prompt"), origin=origin, other_fields=record)
 
 
-def _check_depth(value: object, levels_left: int = DEEPEST_RECORD) -> None:
+def _check_nested(value: object, levels_left: int = DEEPEST_RECORD) -> None:
+    if isinstance(value, ValueError):
+        raise value
     if isinstance(value, dict | list):
         if not levels_left:
             raise ValueError(_TOO_DEEP)
         for inner in value.values() if isinstance(value, dict) else value:
-            _check_depth(inner, levels_left - 1)
+            _check_nested(inner, levels_left - 1)
 
 
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_or_error(pairs: list[tuple[str, Any]]) -> dict[str, Any] | ValueError:
+    """JSON keeps one value of a repeated key. The error is raised later, with its item's place."""
     record = {}
     for key, value in pairs:
         if key in record:
-            raise ValueError(f"the key {json.dumps(key):.40} appears twice")
+            return ValueError(f"the key {json.dumps(key):.40} appears twice")
         record[key] = value
     return record
 
@@ -147,14 +151,14 @@ def _check_messages(messages: Any) -> None:
     for number, message in enumerate(messages, start=1):
         role, content = message.get("role"), message.get("content")
         only_calls = content is None and _is_list_of_objects(message.get("tool_calls"))
-        if not isinstance(role, str) or not (isinstance(content, str) or only_calls):
+        if not (role and isinstance(role, str) and (isinstance(content, str | list) or only_calls)):
             raise ValueError(
-                f'message {number} needs a "role" and a "content", both strings; '
-                'the content may be null beside a list of "tool_calls"'
+                f'message {number} needs a "role", and a "content" that is a string or a list of '
+                'text parts; the content may be null beside a list of "tool_calls"'
             )
         # Most templates would print "User" as it stands, a role that the model has never met.
-        if not re.fullmatch("[a-z][a-z0-9_-]*", role):
+        if role not in _USUAL_ROLES and (usual := role.strip().lower()) in _USUAL_ROLES:
             raise ValueError(
                 f"message {number} has the role {json.dumps(role):.40}; "
-                'a role is one lower-case word, such as "user"'
+                f'write it as one lower-case word, "{usual}"'
             )

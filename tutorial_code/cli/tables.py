@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from .records import LONGEST_RECORD, TOO_LONG, PromptRecord
 
@@ -16,63 +16,97 @@ ROWS_SEARCHED = 20  # for the header, not counting empty ones
 _NAMES_THE_SEPARATOR = re.compile(r'"?sep=([^"\n])"?\1*$', re.IGNORECASE)  # Excel's first line
 
 
+class Row(NamedTuple):
+    line: int  # on which it starts
+    cells: list[str]
+    text: str  # as the file has it, with any quotes
+
+
 @dataclass
 class Table:
     name: str
     lines: Callable[[], Iterator[str]]  # each call starts again from the top
     separator: str
-    line: int  # the header's
-    header: list[str]
+    header: Row
+    is_csv: bool = False  # the user has said so, which settles what a quote means
 
     def __iter__(self) -> Iterator[PromptRecord]:
-        for line, cells in self.rows_above():
-            if _filled(cells) >= max(2, _filled(self.header)):
+        header, names = self.header.cells, self._column_names()
+        for title in self.rows_above():
+            if _filled(title.cells) > 1 or _filled(header) == 1:
                 raise ValueError(
-                    f'{self.name}, line {line}: no "prompt" column, and too many cells for a '
-                    f"title above the header on line {self.line}"
+                    f'{self.name}, line {title.line}: no "prompt" column, and this may be a row of '
+                    f"data or a title above a header on line {self.header.line}; make the header "
+                    "the first line"
                 )
-        names = self._column_names()
         # Whoever types a space after each separator does so in the header too.
-        spaced = len(names) > 1 and all(cell[:1] == " " for cell in self.header[1 : len(names)])
-        for line, cells in self._rows_below(strict=True, skipinitialspace=spaced):
-            origin = f"{self.name}, line {line}"
+        spaced = len(names) > 1 and all(cell[:1] == " " for cell in header[1 : len(names)])
+        for row in self._rows_below(strict=True, skipinitialspace=spaced):
+            origin, cells = f"{self.name}, line {row.line}", row.cells
             # One cell too many is refused even if empty, as a prompt may have ended in a comma.
-            if not len(names) <= len(cells) <= len(self.header) or _filled(cells[len(names) :]):
+            if not len(names) <= len(cells) <= len(header) or _filled(cells[len(names) :]):
                 raise ValueError(
                     f"{origin}: {len(cells)} cells, but the header has {len(names)} columns; a "
                     f"cell that holds {json.dumps(self.separator)} or a line break needs quotes"
                 )
-            if cells == self.header and len(names) > 1:
+            if cells == header:
                 raise ValueError(f"{origin}: the header appears again")
-            fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-            unnamed = {f"column {n + 1}": cells[n] for n, name in enumerate(names) if not name}
+            if self._quotes_may_be_text(row, len(names)):
+                raise ValueError(
+                    f"{origin}: a quote here may be part of the text, or may enclose a cell; if it "
+                    'encloses one, use --prompts-format csv, or else write a cell such as "Hi as '
+                    '"""Hi"'
+                )
+            columns = zip(names, header, cells, strict=False)
+            fields = {name: cell for name, heading, cell in columns if cell or heading.strip()}
             if not (prompt := fields.pop("prompt")).strip():
                 raise ValueError(f'{origin}: the "prompt" cell is empty')
-            others = {name: cell for name, cell in unnamed.items() if cell} | fields
-            yield PromptRecord(content=prompt, origin=origin, other_fields=others)
+            unnamed = [name for name, cell in zip(names, header, strict=False) if not cell.strip()]
+            first = {name: fields[name] for name in unnamed if name in fields}
+            yield PromptRecord(content=prompt, origin=origin, other_fields=first | fields)
 
-    def is_unmistakable(self) -> bool:
-        """Whether this is more than text in which the word "prompt" happens to stand alone."""
-        _, below = next(self._rows_below(), (0, self.header))
-        has_columns = len(self.header) > 1 and len(below) > 1
-        return has_columns and "prompt" in map(str.lower, self.header)
+    def has_columns(self) -> bool:
+        """Whether the header has several cells, and the row below it could go with them."""
+        width = len(self.header.cells)
+        below = len(next(self._rows_below(), self.header).cells)
+        return width > 1 and (below == width or (below > 1 and self._has_plain_header()))
 
-    def rows_above(self) -> list[tuple[int, list[str]]]:
+    def starts_with_plain_header(self) -> bool:
+        """Whether it starts as a program writes a table, and prose hardly ever does."""
+        return not self.rows_above() and self._has_plain_header()
+
+    def rows_above(self) -> list[Row]:
         rows = _rows(self.name, self.lines(), self.separator)
-        return list(takewhile(lambda row: row[0] < self.line, rows))
+        return list(takewhile(lambda row: row.line < self.header.line, rows))
+
+    def _has_plain_header(self) -> bool:
+        return "prompt" in map(str.lower, self.header.cells)  # with no space around it
+
+    def _quotes_may_be_text(self, row: Row, columns: int) -> bool:
+        """Between tabs or bars, some programs quote cells as in CSV, and others never do."""
+        if self.is_csv or self.separator not in "\t|" or '"' in self.header.text:
+            return False
+        as_written = {cell.strip() for cell in row.text.split(self.separator)}
+        for cell in row.cells:
+            may_span_rows = "\n" in cell and cell.count(self.separator) >= columns - 1
+            needs_no_quotes = "\n" not in cell and f'"{cell}"' in as_written
+            if may_span_rows or needs_no_quotes:
+                return True
+        return False
 
     def _column_names(self) -> list[str]:
-        names = ["prompt" if _is_prompt(cell) else cell.strip() for cell in self.header]
+        names = ["prompt" if _is_prompt(cell) else cell.strip() for cell in self.header.cells]
         while not names[-1]:
             names.pop()
-        for name, count in Counter(filter(None, names)).items():
+        names = [name or f"column {place}" for place, name in enumerate(names, start=1)]
+        for name, count in Counter(names).items():
             if count > 1:
-                place = f"{self.name}, line {self.line}"
+                place = f"{self.name}, line {self.header.line}"
                 raise ValueError(f"{place}: {count} columns are called {json.dumps(name):.40}")
         return names
 
-    def _rows_below(self, **dialect: bool) -> Iterator[tuple[int, list[str]]]:
-        rows = _rows(self.name, self.lines(), self.separator, self.line, **dialect)
+    def _rows_below(self, **dialect: bool) -> Iterator[Row]:
+        rows = _rows(self.name, self.lines(), self.separator, self.header.line, **dialect)
         return islice(rows, 1, None)
 
 
@@ -82,32 +116,35 @@ def find_table(name: str, lines: Callable[[], Iterator[str]], usual_separator: s
     tables = []
     for separator in named[1] if named else dict.fromkeys(usual_separator + ",;\t|"):
         with suppress(ValueError):  # it may be no table at all, or one with another separator
-            for line, cells in islice(_rows(name, lines(), separator), ROWS_SEARCHED):
-                if any(map(_is_prompt, cells)):
-                    tables.append(Table(name, lines, separator, line, cells))
+            for row in islice(_rows(name, lines(), separator), ROWS_SEARCHED):
+                if any(map(_is_prompt, row.cells)):
+                    tables.append(Table(name, lines, separator, row))
                     break
-    return min(tables, key=lambda table: (table.line, -len(table.header)), default=None)
+    return min(tables, key=lambda t: (t.header.line, -len(t.header.cells)), default=None)
 
 
 def _rows(
     name: str, lines: Iterator[str], separator: str, first_line: int = 1, **dialect: Any
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, after the number of the line on which it starts."""
+) -> Iterator[Row]:
+    """Each row that is not empty."""
     start, length = first_line, 0
+    read: list[str] = []
 
     def measured() -> Iterator[str]:
         nonlocal length
         for line in islice(lines, first_line - 1, None):
             if (length := length + len(line)) > LONGEST_RECORD + 1:
                 raise ValueError(f"{name}, line {start}: a row {TOO_LONG}, or an unclosed quote")
+            read.append(line)
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD + 1))
     reader = csv.reader(measured(), delimiter=separator, **dialect)
     try:
         for cells in reader:
-            if _filled(cells) and not (start == 1 and cells[0].lower().startswith("sep=")):
-                yield start, cells
+            if _filled(cells) and not (start == 1 and _NAMES_THE_SEPARATOR.match(read[0])):
+                yield Row(start, cells, "".join(read))
+            read.clear()
             start, length = first_line + reader.line_num, 0
     except csv.Error as error:
         raise ValueError(
