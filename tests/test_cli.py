@@ -1,5 +1,6 @@
 """The command line, on tiny saved checkpoints whose token ids are bytes."""
 
+import errno
 import io
 import json
 import os
@@ -216,6 +217,7 @@ def test_the_default_model_answers_a_question(cli):
         ("--temperature 1.5 --seed 3", Sampling(temperature=1.5, seed=3)),
         ("--top-k 3 --seed 3", Sampling(top_k=3, seed=3)),
         ("--top-k 0 --seed 3", Sampling(seed=3)),
+        ("--top-k -1 --seed 3", Sampling(seed=3)),
         ("--top-p 0.5 --seed 0", Sampling(top_p=0.5, seed=0)),
         ("--min-p 0.3 --seed 3", Sampling(min_p=0.3, seed=3)),
         ("--typical-p 0.4 --seed 3", Sampling(typical_p=0.4, seed=3)),
@@ -291,7 +293,8 @@ def test_a_file_of_prompts_becomes_json_lines_in_the_same_order(cli):
     written = Path("out.jsonl").read_text(encoding="utf-8")
     assert "é" in written
     assert records(written) == [
-        {"id": 1, "prompt": "a", "text": "bcd", "token_ids": [*b"bcd"], "finish_reason": "length"},
+        {"id": 1, "input_text": "old", "prompt": "a", "text": "bcd"}
+        | {"token_ids": [*b"bcd"], "finish_reason": "length"},
         {"prompt": "x", "text": "y", "token_ids": [*b"yz"], "finish_reason": "stop"},
         {
             "prompt": "system:é;user:b;u",
@@ -301,6 +304,55 @@ def test_a_file_of_prompts_becomes_json_lines_in_the_same_order(cli):
             "finish_reason": "length",
         },
     ]
+
+
+@pytest.mark.parametrize("file_format", ["csv", "tsv", "jsonl", "json"])
+@pytest.mark.parametrize(
+    ("flags", "more"),
+    [
+        ([], []),
+        (["--num-beams", 2, "--n", 2], ["score", "sample"]),
+        (["--top-logprobs", 1], ["logprobs", "top_logprobs"]),
+    ],
+)
+def test_a_field_with_one_of_the_outputs_names_is_kept(cli, file_format, flags, more):
+    names = ["text", "input_text", "token_ids", "finish_reason"]
+    names += ["score", "sample", "logprobs", "top_logprobs"]
+    given = {name: f"my {name}" for name in names} | {"prompt": "x"}
+    text = json.dumps([given] if file_format == "json" else given)
+    if separator := {"csv": ",", "tsv": "\t"}.get(file_format):
+        text = separator.join(given) + "\n" + separator.join(given.values())
+    result = cli("--prompts-file", "-", "--output", "-", *flags, stdin=text.encode())
+    new_names = {name: f"input_{name}" for name in ["token_ids", "finish_reason", *more]}
+    new_names["text"] = "input_input_text"
+    row = records(result.out)[0]
+    assert {name: row[new_names.get(name, name)] for name in given} == given
+    assert row["text"] == "y" and 'kept as "input_input_text"' in result.err
+
+
+def test_system_is_the_system_prompt_of_every_row(cli):
+    user, system = {"role": "user", "content": "b"}, {"role": "system", "content": "S"}
+    flags = ["--prompts-file", "-", "--output", "-", "--system", "S"]
+    result = cli(*flags, stdin=lines({"messages": [user]}, {"messages": [system, user]}))
+    assert [row["prompt"] for row in records(result.out)] == ["system:S;user:b;u"] * 2
+    assert records(result.out)[0]["messages"] == [user]
+    other = {"messages": [system | {"content": "T"}, user]}
+    assert_refused(cli(*flags, stdin=lines(other)), "line 1", "differs from --system")
+
+
+@pytest.mark.parametrize("source", [["--prompt", "b"], ["--prompts-file", "-"]])
+def test_system_turns_the_template_on(cli, source):
+    result = cli(*source, "--system", "S", "--stats", stdin=b"b")
+    assert result.out == "vwxy\n" and f"{len('system:S;user:b;u')} prompt tokens" in result.err
+
+
+def test_text_parts_give_the_prompt_of_their_text_and_other_parts_are_refused(cli):
+    def run(part):
+        record = {"messages": [{"role": "user", "content": [part]}]}
+        return cli("--prompts-file", "-", "--output", "-", stdin=lines(record))
+
+    assert records(run({"type": "text", "text": "Why?"}).out)[0]["prompt"] == "user:Why?;u"
+    assert_refused(run({"type": "image_url", "image_url": "a.png"}), "line 1", "image_url")
 
 
 def test_the_other_columns_of_a_table_are_carried_over(cli):
@@ -377,7 +429,7 @@ def test_a_bad_line_late_in_stdin_is_found_before_any_generation(cli, bad, cause
     Path("out").write_text("precious")
     flags = ["--prompts-file", "-", "--output", "out", "--overwrite", "--batch-size", 1]
     assert_refused(cli(*flags, stdin=lines(*[{"prompt": "x"}] * 40, "", bad)), "line 42", cause)
-    assert Path("out").read_text() == "precious"
+    assert Path("out").read_text(encoding="utf-8") == "precious"
 
 
 @pytest.mark.parametrize(("trouble", "code"), [(KeyboardInterrupt, 130), (MemoryError, 1)])
@@ -390,7 +442,11 @@ def test_finished_rows_survive_even_behind_an_unfinished_one(cli, monkeypatch, t
     watch(monkeypatch, "stream_continuous", interrupt)
     result = cli("--prompts-file", "-", "--output", "out", stdin=lines("w", "a", "v", "x"))
     assert result.code == code
-    assert [row["prompt"] for row in records(Path("out").read_text())] == ["w", "v", "x"]
+    assert [row["prompt"] for row in records(Path("out").read_text(encoding="utf-8"))] == [
+        "w",
+        "v",
+        "x",
+    ]
     assert "out has the rows of the first 1 prompts, then 2 later" in result.err.splitlines()[-1]
 
 
@@ -398,15 +454,15 @@ def test_a_file_is_replaced_only_on_request_and_never_the_prompts(cli):
     Path("out").write_text("precious")
     assert_refused(cli("--prompt", "x", "--output", "out"), "out exists", "--overwrite")
     assert_refused(cli("--prompts-file", "out", "--output", "./out", "--overwrite"), "of prompts")
-    assert Path("out").read_text() == "precious"
+    assert Path("out").read_text(encoding="utf-8") == "precious"
     assert cli("--prompt", "x", "--output", "out", "--overwrite").code == 0
-    assert [row["text"] for row in records(Path("out").read_text())] == ["y"]
+    assert [row["text"] for row in records(Path("out").read_text(encoding="utf-8"))] == ["y"]
 
 
 def test_a_file_that_appears_while_the_model_loads_is_kept(cli, monkeypatch):
     watch(monkeypatch, "stream", lambda event: Path("out").write_text("precious") and event)
     assert_refused(cli("--prompt", "x", "--output", "out"), "out", "exists")
-    assert Path("out").read_text() == "precious"
+    assert Path("out").read_text(encoding="utf-8") == "precious"
 
 
 # Errors
@@ -494,7 +550,7 @@ def test_remote_code_runs_only_when_trusted(cli, copy, monkeypatch):
         "class Config(transformers.LlamaConfig): model_type = 'own'\n"
         "class Model(transformers.LlamaForCausalLM): config_class = Config\n"
     )
-    config = json.loads((copy / "config.json").read_text())
+    config = json.loads((copy / "config.json").read_text(encoding="utf-8"))
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     (copy / "config.json").write_text(
         json.dumps(config | {"model_type": "own", "auto_map": classes})
@@ -516,6 +572,16 @@ def test_a_terminal_is_shown_control_characters_and_a_pipe_gets_them(
     stdout.isatty = lambda: terminal
     cli("--prompt", "\x1a", "--max-new-tokens", 2)
     assert stdout.getvalue() == shown
+
+
+def test_a_closed_pipe_on_windows_ends_quietly(cli, monkeypatch):
+    class ClosedPipe(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(sys, "stdout", ClosedPipe())
+    result = cli("--prompt", "v")
+    assert (result.code, result.err) == (141, "")
 
 
 def test_help_does_not_import_torch():

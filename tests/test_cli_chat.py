@@ -3,14 +3,17 @@
 import os
 import re
 import select
+import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import test_cli
 import tiny
 from test_cli import COMMAND, ROOT, SIZES, assert_refused, llama, save
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tutorial_code.cli import chat
 
@@ -49,6 +52,54 @@ def test_whole_old_turns_give_way(cli, prompts):
     for number, prompt in enumerate(prompts):
         assert re.fullmatch(rf"system:S;(user:\d+;assistant:vwxy;)*user:{number};u", prompt)
         assert len(prompt) <= 96 and (number == 0 or f"user:{number - 1};" in prompt)
+
+
+def test_a_turn_costs_no_more_as_the_chat_goes_on(cli, monkeypatch):
+    def counted(tokenizer, messages, **options):
+        sizes.append(len(messages))
+        return chat_prompt(tokenizer, messages, **options)
+
+    sizes, chat_prompt = [], chat.chat_prompt
+    monkeypatch.setattr(chat, "chat_prompt", counted)
+    assert cli("--interactive", "--disable-thinking", stdin=b"a\n" * 30).out == "xy\n" * 30
+    assert max(sizes) <= 2 * (96 // len("user:a;assistant:xy;") + 1) + 1
+
+
+def test_a_refused_message_leaves_the_chat_as_it_was(cli, prompts):
+    result = cli("--interactive", stdin=b"a\r\n" + b"x" * 200 + b"\ncaf\xe9\nb\r\n")
+    assert (result.code, result.out, result.err.count("error: ")) == (1, "vwxy\n" * 2, 2)
+    assert prompts == ["user:a;u", "user:a;assistant:vwxy;user:b;u"]
+
+
+def test_a_reply_that_the_template_refuses_does_not_block_the_chat(cli, counter, prompts):
+    refuses = "{% if messages[1:] %}{{ raise_exception('no replies') }}{% endif %}"
+    template = shutil.copytree(counter, Path("model")) / "chat_template.jinja"
+    template.write_text(refuses + test_cli.TEMPLATE, encoding="utf-8")
+    result = cli("--interactive", stdin=b"a\nb", model="model")
+    assert prompts == ["user:a;u", "user:b;u"] and "no longer sees the last turn" in result.err
+
+
+def test_ctrl_d_leaves_where_it_arrives_as_a_character(cli):
+    result = cli("--interactive", stdin=b"a\n\x04\nb\n")
+    assert (result.code, result.out) == (0, "vwxy\n")
+
+
+@pytest.mark.parametrize("source", [["--interactive"], ["--chat-template", "--prompts-file", "-"]])
+def test_a_message_spells_a_control_token_only_on_request(cli, counter, source):
+    tokenizer = AutoTokenizer.from_pretrained(shutil.copytree(counter, "model"))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|end|>"]})
+    tokenizer.save_pretrained("model")
+    model = AutoModelForCausalLM.from_pretrained("model")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained("model")
+    flags = [*source, "--stats", "--max-new-tokens", 1]
+    allowed = cli(*flags, "--allow-control-tokens", stdin=b"<|end|>", model="model")
+    assert f"{len('user:#;u')} prompt tokens" in allowed.err
+    result = cli(*flags, stdin=b"<|end|>", model="model")
+    if result.code:  # this transformers cannot keep it as text
+        assert_refused(result, "--allow-control-tokens")
+    else:
+        assert f"{len('user:<|end|>;u')} prompt tokens" in result.err
 
 
 def test_flags_apply_to_each_reply(cli):
@@ -154,7 +205,7 @@ def test_a_reply_that_ctrl_c_cuts_short_stays_and_no_deadline_starts(cli, prompt
 
     def run_as_if_typed(self, signals, run=chat.Chat.run):
         monkeypatch.setattr(chat.sys.stdin, "isatty", lambda: True)
-        run(self, signals)
+        return run(self, signals)
 
     monkeypatch.setattr(chat, "stream", interrupted)
     monkeypatch.setattr(chat.Chat, "run", run_as_if_typed)

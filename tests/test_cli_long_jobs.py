@@ -23,7 +23,7 @@ resource = pytest.importorskip("resource", reason="these signals, limits and lin
 babbler, cli, counter = test_cli.babbler, test_cli.cli, test_cli.counter
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
-OUT, PARTIAL = Path("out"), Path("out.partial")
+OUT, PARTIAL, RECORD = Path("out"), Path("out.partial"), Path("out.job")
 FILES = ["--prompts-file", "in", "--output", "out"]
 # Equal prompts, whose rows differ in text and in length, so that they finish out of turn.
 PROMPTS = [*["Hi"] * 6, "Café", *["Hi"] * 5]
@@ -64,15 +64,18 @@ def job(cli, babbler):
     run.unbroken = OUT.read_bytes()
     run.rows = run.unbroken.splitlines(keepends=True)
     OUT.unlink()
+    RECORD.unlink()
     return run
 
 
 def folder():
-    return {path.name: path.read_bytes() for path in Path().iterdir() if path.name != "in"}
+    """Every file but the prompts and a finished job's record, which test_cli_identity.py tests."""
+    paths = [path for path in Path().iterdir() if path.name != "in" and path.suffix != ".job"]
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def prompts_in(path):
-    return [row["prompt"] for row in records(path.read_text())]
+    return [row["prompt"] for row in records(path.read_text(encoding="utf-8"))]
 
 
 def signal_at(monkeypatch, text, number):
@@ -218,11 +221,10 @@ def test_resuming_with_no_file_starts_and_with_a_whole_one_loads_no_model(job, m
 
 
 @pytest.mark.parametrize(("kept", "torn"), [(range(7), 0), (range(7), 5), (range(7), -1), ([1], 0)])
-def test_rows_without_a_bookmark_resume_with_a_note(job, kept, torn):
+def test_rows_without_a_bookmark_resume_once_they_are_checked(job, kept, torn):
     OUT.write_bytes(b"".join(job.rows[row] for row in kept) + job.rows[7][:torn])
     result = job("--resume")
-    assert "nothing records which flags made out" in result.err
-    assert result.prompts_run == (12 if kept == [1] else 5)  # the lone "Hi" could be any of them
+    assert ("keeping 7 rows" in result.err) == (kept != [1])  # the lone "Hi" could be any of them
     assert folder() == {"out": job.unbroken}
 
 
@@ -263,7 +265,7 @@ def test_rows_out_of_turn_are_checked_too(cli, monkeypatch):
     Path("in").write_bytes(lines("w", "a", "v"))
     assert_refused(cli(*FILES, "--resume"), "its run had other prompts")
     Path("in").write_bytes(lines("w", "a", "x"))
-    OUT.write_text(OUT.read_text() + "precious\n")
+    OUT.write_text(OUT.read_text(encoding="utf-8") + "precious\n")
     assert_refused(cli(*FILES, "--resume"), "line 3 is not a row that its run wrote")
 
 
@@ -278,8 +280,9 @@ def test_other_flags_are_refused_by_name(job, counter):
     job(after=5)
     before = folder()
     changes = "--seed=2 --temperature=1 --top-k=5 --max-new-tokens=3 --stop=! --dtype=bfloat16"
-    for flag in [*changes.split(), "--chat-template", f"--hf-model={counter}"]:
+    for flag in [*changes.split(), "--chat-template"]:
         assert_refused(job("--resume", flag), flag.partition("=")[0] + " was ")
+    assert_refused(job("--resume", f"--hf-model={counter}"), "another model", "--hf-model")
     assert folder() == before
 
 
@@ -312,7 +315,7 @@ def test_the_old_file_stays_until_the_new_one_is_whole(job, flags):
     OUT.write_text("precious")
     message = job("--overwrite", after=5).err.splitlines()[-1]
     assert "out.partial has the rows" in message and "out is unchanged" in message
-    assert (OUT.read_text(), len(prompts_in(PARTIAL))) == ("precious", 5)
+    assert (OUT.read_text(encoding="utf-8"), len(prompts_in(PARTIAL))) == ("precious", 5)
     assert job(*flags).prompts_run == (7 if "--resume" in flags else 12)
     assert folder() == {"out": job.unbroken}
 
@@ -332,6 +335,7 @@ def test_a_link_stays_a_link_and_a_private_file_stays_private(job):
     assert {Path(name).stat().st_mode & 0o777 for name in folder()} == {0o660}
     job("--resume")
     assert OUT.is_symlink() and OUT.stat().st_mode & 0o777 == 0o660
+    assert Path("real.job").stat().st_mode & 0o777 == 0o660
     assert folder() == {"out": job.unbroken, "real": job.unbroken}
 
 
@@ -343,11 +347,11 @@ def test_a_named_pipe_is_written_to_and_not_replaced(job):
     assert OUT.is_fifo() and sorted(os.listdir()) == ["in", "out"]
 
 
-@pytest.mark.parametrize("name", ["out.partial", "out.resume"])
+@pytest.mark.parametrize("name", ["out.partial", "out.resume", "out.job"])
 def test_a_users_file_is_not_taken_for_one_of_ours(job, name):
     Path(name).write_text("precious")
     assert_refused(job("--overwrite"), f"{name} is in the way")
-    assert folder() == {name: b"precious"}
+    assert sorted(os.listdir()) == ["in", name] and Path(name).read_bytes() == b"precious"
 
 
 def test_prompts_on_stdin_are_not_overwritten(cli, counter, monkeypatch, capfd):
@@ -357,7 +361,7 @@ def test_prompts_on_stdin_are_not_overwritten(cli, counter, monkeypatch, capfd):
         flags = ["--prompts-file", "-", "--output", "out", "--overwrite"]
         assert test_cli.main([*flags, "--hf-model", str(counter)]) == 1
     assert "is the file of prompts" in capfd.readouterr().err
-    assert OUT.read_text() == "x"
+    assert OUT.read_text(encoding="utf-8") == "x"
 
 
 # A full disk

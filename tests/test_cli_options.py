@@ -6,13 +6,16 @@ from pathlib import Path
 import peft
 import pytest
 import test_cli_long_jobs
+import tiny
 import torch
 from test_cli import assert_refused, lines, records
 from test_cli_long_jobs import OUT, PROMPTS
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tutorial_code import Sampling, generate, load
 from tutorial_code.cli.arguments import build_parser
+from tutorial_code.cli.token_text import describe_token
 
 babbler, cli, counter, job = (
     getattr(test_cli_long_jobs, name) for name in ("babbler", "cli", "counter", "job")
@@ -55,7 +58,7 @@ def test_a_job_with_logprobs_resumes_after_a_torn_line(job):
     whole = OUT.read_bytes().splitlines(keepends=True)
     OUT.write_bytes(b"".join(whole[:7]) + whole[7][:-30])
     assert job("--top-logprobs", 2, "--resume").code == 0
-    for got, line in zip(records(OUT.read_text()), whole, strict=True):
+    for got, line in zip(records(OUT.read_text(encoding="utf-8")), whole, strict=True):
         assert got["logprobs"] == pytest.approx(json.loads(line)["logprobs"], abs=1e-4)
 
 
@@ -66,8 +69,9 @@ def test_a_job_with_logprobs_resumes_after_a_torn_line(job):
         "--top-logprobs=1",
         "--logit-bias=5=-inf",
         "--max-new-tokens=unlimited",
-        "--revision=v1",
-        "--adapter=a",
+        "--system=S",
+        "--allow-control-tokens",
+        "--trust-remote-code",
     ],
 )
 def test_resume_names_a_flag_that_changed(job, flag):
@@ -80,16 +84,6 @@ def test_resume_names_a_flag_that_is_left_out(job):
     assert_refused(job("--resume"), "and now it is not given")
 
 
-def test_a_run_of_an_older_version_resumes(job):
-    job(after=4)
-    saved = json.loads(Path("out.resume").read_text())
-    for flag in ("--n", "--top-logprobs", "--logit-bias", "--revision", "--adapter"):
-        assert flag not in saved["flags"]  # as in a version that did not have it
-    saved["flags"]["--quantize"] = None  # which older versions wrote for a flag that was not given
-    Path("out.resume").write_text(json.dumps(saved))
-    assert job("--resume").code == 0 and OUT.read_bytes() == job.unbroken
-
-
 def test_a_bias_changes_the_choice_and_not_the_logprobs(cli, counter):
     flags = ["--logit-bias", f"{ord('w')}=-inf", "--top-logprobs", 2, "--output", "-"]
     [row] = records(cli("--prompt", "v", *flags).out)
@@ -100,6 +94,38 @@ def test_a_bias_changes_the_choice_and_not_the_logprobs(cli, counter):
     expected = logits[0, 0].log_softmax(-1)[ord("x")].item()
     assert row["logprobs"][0] == second["logprob"] == pytest.approx(expected, abs=1e-4)
     assert cli("--prompt", "v", "--logit-bias", "65=99", "--max-new-tokens", 2).out == "AA\n"
+
+
+def test_a_sentencepiece_token_is_shown_with_its_space(cli):
+    tokenizer = tiny.letter_tokenizer()
+    tokenizer.save_pretrained("model")
+    tiny.hf_model().save_pretrained("model")
+    flags = ["--prompt", "a", "--max-new-tokens", 1, "--top-logprobs", len(tokenizer)]
+    [row] = records(cli(*flags, "--output", "-", model="model").out)
+    expected = {i: name.replace("▁", " ") for name, i in tokenizer.get_vocab().items()}
+    assert " s" in expected.values()
+    assert {token["id"]: token["token"] for token in row["top_logprobs"][0]} == expected
+
+
+def test_a_part_of_a_character_is_shown_with_its_bytes(cli):
+    flags = ["--prompt", "é", "--max-new-tokens", 1, "--top-logprobs", 2, "--output", "-"]
+    [best] = records(cli(*flags).out)[0]["top_logprobs"]
+    assert [(t["token"], t["bytes"]) for t in best] == [("\ufffd", [0xAA]), ("\ufffd", [0xAB])]
+
+
+def test_sentencepieces_bytes_are_shown_too():
+    names = ["a", "<0x61>", "<0x20>", "<0xE2>", "▁\ufffd"]
+    backend = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    assert [describe_token(tokenizer, i) for i in range(5)] == [
+        {"id": 0, "token": "a"},
+        {"id": 1, "token": "a"},
+        {"id": 2, "token": " "},
+        {"id": 3, "token": "\ufffd", "bytes": [0xE2]},
+        {"id": 4, "token": " \ufffd", "bytes": [0x20, 0xEF, 0xBF, 0xBD]},
+    ]
 
 
 @pytest.mark.parametrize("source", [["--prompt", "!", "--prompt", "{"], ["--prompts-file", "in"]])
@@ -134,7 +160,7 @@ def test_an_adapter_is_used(cli, babbler):
         (["--max-new-tokens", "lots"], "a number or unlimited", 2),
         (["--max-new-tokens", "unlimited", "--exact-length"], "positive", 2),
         (["--adapter", ""], "--adapter is empty", 2),
-        (["--system", "a"], "needs --interactive", 2),
+        (["--assume-same-job"], "needs --resume", 2),
         (["--interactive"], "cannot take --prompt", 2),
         (["--logit-bias", "256=1"], "id 256", 1),
         (["--revision", "v1"], "is a folder", 1),

@@ -39,13 +39,13 @@ def test_a_job_with_beams_resumes(cli):
     whole = OUT.read_bytes().splitlines(keepends=True)
     OUT.write_bytes(b"".join(whole[:5]) + whole[5][:-9])
     assert cli(*flags, "--resume").code == 0
-    for got, line in zip(records(OUT.read_text()), whole, strict=True):
+    for got, line in zip(records(OUT.read_text(encoding="utf-8")), whole, strict=True):
         assert got == json.loads(line) | {"score": pytest.approx(got["score"], abs=1e-4)}
 
 
 @pytest.mark.parametrize("source", [["--prompt", "a"], ["--prompts-file", "-"], ["--interactive"]])
 def test_each_kind_of_constraint(cli, source):
-    Path("grammar").write_text('start: "é" "k"')
+    Path("grammar").write_text('start: "é" "k"', encoding="utf-16")
     Path("schema").write_text('\ufeff{\r\n"const": {"a": [1, 2]}}', encoding="utf-8")
     for flags, expected in [
         (["--choice", "no", "--choice", "no"], "no"),
@@ -90,11 +90,11 @@ def test_the_window_and_sinks_are_the_librarys(cli, babbler):
         ("--regex a --choice b", "--regex cannot take --choice"),
         ("--choice b --stop c", "--choice cannot take --stop"),
         ("--json-schema missing", "needs a file, but 'missing'"),
-        ("--json-schema utf16", "'utf16' is not UTF-8"),
+        ("--json-schema cp1252", "'cp1252' is not UTF-8"),
     ],
 )
 def test_wrong_flags(cli, flags, message):
-    Path("utf16").write_text("{}", encoding="utf-16")
+    Path("cp1252").write_text('{"const": "é"}', encoding="cp1252")
     result = cli("--prompt", "a", *flags.split())
     assert result.code == 2 and message in result.err
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from .arguments import UsageError, parse_arguments
-from .output_files import check_output, open_output
+from .output_files import ResultFile, check_output, open_output
 from .prompt_files import PromptFile, open_prompts
 from .records import BEAM_FIELDS, LOGPROB_FIELDS, OutputRows, PromptRecord
 from .signals import Signals
-from .terminal import log, say, standard_streams
+from .terminal import log, say, standard_streams, with_flags
 
 # What a shell reports for a program that one of these signals ended.
 INTERRUPTED, PIPE_CLOSED = 128 + 2, 128 + 13
@@ -30,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             say(f"error: {error}")
             return 2
         try:
-            (_chat if options.interactive else _run)(options, signals)
+            if options.interactive:
+                return 0 if _chat(options, signals) else 1
+            _run(options, signals)
         except BrokenPipeError:
             return signals.exit_code or PIPE_CLOSED  # the reader, such as `head`, has had enough
         except KeyboardInterrupt as interrupt:
@@ -44,14 +46,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _chat(options: Namespace, signals: Signals) -> None:
+def _chat(options: Namespace, signals: Signals) -> bool:
     with signals.allowed():
         if sys.stdin is None or sys.stdout is None:
             raise ValueError("--interactive needs stdin and stdout, but one of them is closed")
         from .chat import Chat
 
         chat = Chat(options)
-    chat.run(signals)
+    return chat.run(signals)
 
 
 def _run(options: Namespace, signals: Signals) -> None:
@@ -68,11 +70,20 @@ def _run(options: Namespace, signals: Signals) -> None:
             added: tuple[str, ...] = LOGPROB_FIELDS if options.top_logprobs else ()
             rows = OutputRows(prompts, options.n, added + BEAM_FIELDS * bool(options.num_beams))
             output = stack.enter_context(open_output(options, rows))
-            job = None
-            if not all(map(output.has, range(len(prompts) * options.n))):
+            total = len(prompts) * options.n
+            kept, job = sum(map(output.has, range(total))), None
+            if isinstance(output, ResultFile) and (kept < total or output.has_model_on_record()):
+                from .model_identity import model_identity
+
+                output.set_model(model_identity(options))
+            if kept < total:
                 from .job import Job
 
                 job = Job(options, prompts, rows, output)
+                if isinstance(output, ResultFile) and not options.assume_same_job:
+                    job.check_rows(output.rows_to_check())
+            if kept:
+                say(f"note: keeping {kept} rows of {output.name}")
         try:
             if job:
                 job.run(signals)
@@ -87,7 +98,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, ValueError | OSError | MemoryError | ImportError) and str(error):
-        return str(error).replace("trust_remote_code=True", "--trust-remote-code")
+        return with_flags(error)
     return f"{type(error).__name__}: {error} (--traceback shows where)"
 
 

@@ -2,8 +2,9 @@
 
 import argparse
 import hashlib
+import io
+import json
 import math
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -68,7 +69,8 @@ def _text(text: str) -> str:
 
 def _file_text(name: str) -> str:
     try:
-        return Path(name).read_text(encoding="utf-8-sig")
+        data = Path(name).read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), encoding=json.detect_encoding(data)).read()
     except OSError as error:
         raise argparse.ArgumentTypeError(f"needs a file, but {name!r}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -113,12 +115,22 @@ def _add_prompt_flags(add: Callable[..., object]) -> None:
         help="the format of --prompts-file (default: told by its name and content)",
     )
     add("--interactive", action="store_true", help="chat in the terminal, a message a line")
-    add("--system", type=_text, metavar="TEXT", help="the system prompt of an --interactive chat")
+    add(
+        "--system",
+        type=_text,
+        metavar="TEXT",
+        help="the system prompt of the chat, or of every prompt; turns on --chat-template",
+    )
     add("--chat-template", action="store_true", help="send each prompt as a user's message")
     add(
         "--disable-thinking",
         action="store_true",
         help="ask a reasoning model to answer without thinking first",
+    )
+    add(
+        "--allow-control-tokens",
+        action="store_true",
+        help="let a message spell a control token, such as <|im_end|>, which otherwise stays text",
     )
 
 
@@ -193,7 +205,7 @@ def _add_sampling_flags(add: Callable[..., object]) -> None:
         metavar="T",
         help="divide the logits by T; 0 is greedy (default: 1 if a filter is given)",
     )
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 or -1 keeps all")
     add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
     add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
     add("--typical-p", type=float, metavar="P", help="keep the most typical that add up to P")
@@ -264,6 +276,11 @@ def _add_output_flags(add: Callable[..., object]) -> None:
     )
     add("--overwrite", action="store_true", help="let --output replace a file")
     add("--resume", action="store_true", help="carry on from the rows that --output has")
+    add(
+        "--assume-same-job",
+        action="store_true",
+        help="let --resume keep, unchecked, rows whose model is not on record",
+    )
     add("--stats", action="store_true", help="report token counts and speed")
     add("--traceback", action="store_true", help="show where an error came from")
 
@@ -279,17 +296,19 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         options.max_new_tokens = 64
     elif options.max_new_tokens == UNLIMITED:
         options.max_new_tokens = None
-    if options.interactive:
+    if options.top_k == -1:
+        options.top_k = 0  # so that --resume takes them for the same
+    if options.interactive or options.system is not None:
         options.chat_template = True
-    elif (options.prompt is None) == (options.prompts_file is None):
+    if not options.interactive and (options.prompt is None) == (options.prompts_file is None):
         raise UsageError("give either --prompt or --prompts-file, or --interactive (see --help)")
     for flag, needed in [
         ("disable_thinking", "chat_template"),
         ("prompts_format", "prompts_file"),
-        ("system", "interactive"),
         ("top_logprobs", "output"),
         ("overwrite", "output"),
         ("resume", "output"),
+        ("assume_same_job", "resume"),
         ("length_penalty", "num_beams"),
         ("json_whitespace", "json_schema"),
         ("sinks", "window"),
@@ -315,12 +334,16 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def flags_that_shape_rows(options: argparse.Namespace) -> dict[str, Any]:
-    """The flags that --resume must find unchanged. A job may move, or take a smaller batch."""
-    names = ["hf_model", "dtype", "quantize", "chat_template", "disable_thinking", "max_new_tokens"]
+    """The flags that --resume must find unchanged. The model is known by its files instead."""
+    names = ["system", "dtype", "quantize", "chat_template", "disable_thinking", "max_new_tokens"]
     names += ["stop", "exact_length", "temperature", *FILTERS, *PENALTIES, "seed"]
-    names += ["revision", "adapter", "top_logprobs", "num_beams", "length_penalty", *CONSTRAINTS]
+    names += ["top_logprobs", "num_beams", "length_penalty", *CONSTRAINTS]
     names += ["json_whitespace", "window", "sinks"]
     flags = {"--" + name.replace("_", "-"): getattr(options, name) for name in names}
+    flags["--allow-control-tokens"] = options.allow_control_tokens or None
+    flags["--trust-remote-code"] = options.trust_remote_code or None
+    # Our kernels quantize in a way of their own. Otherwise, backends differ only in rounding.
+    flags["--backend"] = "numba" if options.quantize and options.backend == "numba" else None
     flags["--n"] = options.n if options.n > 1 else None
     flags["--logit-bias"] = [f"{i}={amount}" for i, amount in sorted(options.logit_bias)] or None
     if options.max_new_tokens is None:
@@ -328,7 +351,4 @@ def flags_that_shape_rows(options: argparse.Namespace) -> dict[str, Any]:
     for flag in ("--grammar", "--json-schema"):
         if flags[flag] is not None:
             flags[flag] = f"the text with digest {hashlib.sha256(flags[flag].encode()).hexdigest()}"
-    for flag in ("--hf-model", "--adapter"):
-        if flags[flag] and os.path.isdir(flags[flag]):
-            flags[flag] = os.path.realpath(flags[flag])
     return {flag: value for flag, value in flags.items() if value is not None}

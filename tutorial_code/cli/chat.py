@@ -3,6 +3,7 @@
 import io
 import sys
 from argparse import Namespace
+from bisect import bisect_left
 from contextlib import closing, suppress
 from typing import Any
 
@@ -12,11 +13,13 @@ from ..models.ready import on_protocol
 from ..prompt_cache import PromptCache
 from ..trace import Trace
 from .output import OrderedOutput
-from .settings import constraint_from, load_model, sampling_from, seeded_for
+from .prompt_files import NOT_TEXT
+from .records import Messages
+from .settings import constraint_from, load_model, sampling_from, seeded_for, template_options
 from .signals import Signals
-from .terminal import log, say
+from .terminal import log, say, with_flags
 
-HELP = "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves."
+CTRL_D = "\x04"  # Windows passes it on as a character, once Enter is pressed
 MOST_KEPT_TOKENS = 65536
 
 
@@ -31,31 +34,32 @@ class Chat:
             raise ValueError(f"--max-new-tokens {most} fills the model's context of {context}")
         # Old turns give way while a reply still has this much room.
         self.room = context - (min(context // 4, 1024) if most is None else most)
-        self.template: dict[str, Any] = {}
-        if options.disable_thinking:
-            self.template["enable_thinking"] = False
+        self.system = [] if options.system is None else [_message("system", options.system)]
         self.cache = PromptCache(min(context, MOST_KEPT_TOKENS))
         self.output = OrderedOutput("stdout", sys.stdout)
         self._clear()
         # A missing template, a system prompt that is too long or a bad id shows before any typing.
-        self._stream(self._ids("Hi", self.room), None).close()
+        self._stream(self._ids([], "Hi", self.room), None).close()
 
-    def run(self, signals: Signals) -> None:
-        typed = sys.stdin.isatty()  # or else a script gives the messages, and cannot try again
+    def run(self, signals: Signals) -> bool:
+        """False if a script gave a message that was refused, since it cannot try again."""
+        typed, answered_all = sys.stdin.isatty(), True
+        leave = "Ctrl-D and Enter" if sys.platform == "win32" else "Ctrl-D"
+        keys = f"Ctrl-C stops a reply, /clear starts again, and /exit or {leave} leaves."
         if typed:
             with suppress(ImportError):  # Windows has none
                 import readline  # noqa: F401  (it gives `input` the arrow keys and a history)
             signals.survive_ctrl_c()
-            log(HELP)
+            log(keys)
         elif isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding="utf-8-sig")
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
         while True:
             text = ""
             try:
                 with signals.allowed():
                     text = _read_message(typed)
-                if text.strip() == "/exit":
-                    return
+                if text.strip() in ("/exit", CTRL_D):
+                    break
                 if text.strip() == "/clear":
                     self._clear()
                 elif text.strip():
@@ -63,29 +67,53 @@ class Chat:
             except EOFError:
                 if typed:
                     log("")
-                return
+                break
             except KeyboardInterrupt:
                 if signals.exit_code:
                     raise
                 if not text:
-                    log(f"\n{HELP}")
+                    log(f"\n{keys}")
             except (ValueError, MemoryError) as error:
-                if not typed:
+                if not typed and not text:  # stdin cannot be read
                     raise
-                say(f"error: {error}")
+                answered_all = False
+                say(f"error: {with_flags(error)}")
+        return typed or answered_all
 
     def _clear(self) -> None:
-        system = self.options.system
-        self.messages = [] if system is None else [{"role": "system", "content": system}]
-        self._left_out = 0  # how many tokens of old turns the model no longer sees
+        self.turns: list[Messages] = []  # those that the model still sees, each with its reply
+        self.replies = 0
 
-    def _ids(self, text: str, room: int | None) -> list[int]:
-        messages = [*self.messages, {"role": "user", "content": text}]
+    def _ids(self, turns: list[Messages], text: str, room: int | None = None) -> list[int]:
+        earlier = [message for turn in turns for message in turn]
+        messages = [*self.system, *earlier, _message("user", text)]
+        options = template_options(self.options)
         try:
-            return chat_prompt(self.tokenizer, messages, max_tokens=room, **self.template)
+            return chat_prompt(self.tokenizer, messages, max_tokens=room, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             reason = str(error).replace("max_tokens=", "the context has room for: ")
             raise ValueError(reason) from error
+
+    def _prompt(self, text: str) -> tuple[list[int], list[Messages]]:
+        """The ids for a new message, and the earlier turns that are in them."""
+        if NOT_TEXT.search(text):
+            raise ValueError("the message is not UTF-8 text")
+        turns = self.turns
+        try:
+            ids = self._ids(turns, text)
+        except ValueError as error:
+            # If only the last reply is refused, it would block every message from now on.
+            ids = self._ids(turns := turns[:-1], text)
+            say(f"note: the model no longer sees the last turn: {with_flags(error)}")
+        if len(ids) <= self.room:
+            return ids, turns
+        ids = self._ids(turns, text, self.room)
+        say("note: the context is full, so the model no longer sees the oldest turns")
+        # Forget those turns too, or each new one would cost more than the last.
+        first = bisect_left(
+            range(len(turns)), True, key=lambda n: len(self._ids(turns[n:], text)) <= len(ids)
+        )
+        return ids, turns[first:]
 
     def _stream(self, ids: list[int], trace: Trace | None) -> Any:
         most = self.options.max_new_tokens
@@ -95,7 +123,7 @@ class Chat:
             [ids],
             tokenizer=self.tokenizer,
             max_new_tokens=most,
-            sampling=[seeded_for(self.sampling, len(self.messages) // 2)],
+            sampling=[seeded_for(self.sampling, self.replies)],
             stop=self.options.stop,
             constraint=self.constraint,
             prompt_cache=None if self.ready.why_no_cache(longest - 1) else self.cache,
@@ -104,11 +132,8 @@ class Chat:
 
     def _answer(self, text: str, signals: Signals) -> None:
         with signals.allowed():
-            ids = self._ids(text, self.room)
-            left_out = len(self._ids(text, None)) - len(ids)
-        if left_out > self._left_out:
-            say("note: the context is full, so the model no longer sees the oldest turns")
-        self._left_out, reply, done, trace = left_out, "", None, Trace()
+            ids, turns = self._prompt(text)
+        reply, done, trace = "", None, Trace()
         try:
             with closing(self._stream(ids, trace)) as events:
                 for event in signals.allowed_between(events):
@@ -116,8 +141,8 @@ class Chat:
                     reply, done = reply + event.text, event.completion
         finally:
             if reply or done:  # a reply that was cut short stays, as far as it was shown
-                self.messages.append({"role": "user", "content": text})
-                self.messages.append({"role": "assistant", "content": reply})
+                self.turns = [*turns, [_message("user", text), _message("assistant", reply)]]
+                self.replies += 1
             self.output.add(0, "\n")
         if done and done.finish_reason == "length":
             say(f"note: the reply was cut off at {len(done.token_ids)} tokens")
@@ -127,6 +152,10 @@ class Chat:
                 f"{trace.tokens_visible} new tokens in {trace.total_seconds:.2f} s, "
                 f"first after {trace.first_token_seconds or 0:.2f} s"
             )
+
+
+def _message(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
 
 
 def _read_message(typed: bool) -> str:

@@ -4,8 +4,9 @@ import math
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -21,10 +22,12 @@ from ..results import Completion, Event
 from ..tokenising import longest_text
 from .output import OrderedOutput
 from .prompt_files import PromptFile
-from .records import OutputRows, PromptRecord
-from .settings import constraint_from, load_model, sampling_from, seeded_for
+from .records import Messages, OutputRows, PromptRecord
+from .resuming import is_same_result
+from .settings import constraint_from, load_model, sampling_from, seeded_for, template_options
 from .signals import Signals
-from .terminal import log, say, to_json
+from .terminal import log, say, to_json, with_flags
+from .token_text import describe_token
 
 # Results leave in the order of the prompts, so a slow row makes later ones wait in memory. Giving
 # the continuous loop this many batches at a time bounds that, and rarely leaves a seat empty.
@@ -46,6 +49,7 @@ class Job:
         self.constraint = constraint_from(options)
         self.model, self.tokenizer = load_model(options)
         self.ready = on_protocol(self.model)
+        self.describe_token = cache(partial(describe_token, self.tokenizer))
         self.sinks = 4 if options.sinks is None else options.sinks
         if options.window:
             self.ready.with_window(options.window, self.sinks)  # which lifts the context's limit
@@ -54,16 +58,36 @@ class Job:
             length = len(self._ids(prompt))
             self.prompt_tokens += length
             self.longest_prompt = max(self.longest_prompt, length)
-        unused = (n for p in prompts for n in p.other_fields if n != "tools" or not p.tools)
-        if field := next(unused, None):
-            fate = "are copied to the output" if options.output else "need --output to be kept"
-            say(f"note: other fields, such as {to_json(field)}, are not settings; they {fate}")
+
+    def check_rows(self, kept: dict[int, Any]) -> None:
+        """Refuse rows, given by place, unless this job makes the same ones."""
+        if not kept:
+            return
+        refusal = f"cannot resume {self.output.name}: no record says which model made its rows, and"
+        advice = "add --assume-same-job if this job made them, or name another --output"
+        if self.sampling.temperature > 0 and self.sampling.seed is None:
+            raise ValueError(f"{refusal} with no --seed they cannot be made again; {advice}")
+        numbers = {row // self.options.n for row in kept}
+        prompts = [(n, prompt) for n, prompt in enumerate(self.prompts) if n in numbers]
+        longest = max(len(self._ids(prompt)) for _, prompt in prompts)
+        with closing(self._events(prompts, longest)) as events:
+            for row, prompt, event in events:
+                if event.completion and row in kept:
+                    new = self._record(row, prompt, event.completion)
+                    if not is_same_result(kept[row], new, self.rows.added_fields):
+                        differs = f"this job makes another row for {prompt.origin}"
+                        raise ValueError(f"{refusal} {differs}; {advice}")
 
     def run(self, signals: Signals) -> None:
         options, output = self.options, self.output
+        self._note_other_fields()
         started, first_token_seconds, new_tokens = time.perf_counter(), None, 0
-        with self._progress_bar() as bar, closing(self._events()) as events:
+        made = self._events(self._remaining(), self.longest_prompt)
+        with self._progress_bar() as bar, closing(made) as events:
             for row, prompt, event in signals.allowed_between(events):
+                # A resumed prompt runs all of its rows again, so that each keeps its seed.
+                if output.has(row):
+                    continue
                 first_token_seconds = first_token_seconds or time.perf_counter() - started
                 if not options.output:
                     output.add(row, event.text or "")
@@ -79,6 +103,16 @@ class Job:
                 f"{self.prompt_tokens} prompt tokens, {new_tokens} new tokens in {seconds:.2f} s "
                 f"({new_tokens / seconds:.1f} tokens/s), first after {first_token_seconds:.2f} s"
             )
+
+    def _note_other_fields(self) -> None:
+        unused = (n for p in self.prompts for n in p.other_fields if n != "tools" or not p.tools)
+        if not (field := next(unused, None)):
+            return
+        fate = "are copied to the output" if self.options.output else "need --output to be kept"
+        say(f"note: other fields, such as {to_json(field)}, are not settings; they {fate}")
+        renamed = {pair for p in self.prompts for pair in self.rows.new_names(p).items()}
+        for old, new in sorted(renamed) if self.options.output else ():
+            say(f'note: the output has its own "{old}", so the input\'s is kept as "{new}"')
 
     def _progress_bar(self) -> tqdm:
         # A bar must not be drawn through results on a terminal, or through lines kept in a log.
@@ -100,16 +134,18 @@ class Job:
             if not all(map(self.output.has, range(number * n, (number + 1) * n))):
                 yield number, prompt
 
-    def _events(self) -> Generator[tuple[int, PromptRecord, Event], None, None]:
+    def _events(
+        self, prompts: Iterable[tuple[int, PromptRecord]], longest_prompt: int
+    ) -> Generator[tuple[int, PromptRecord, Event], None, None]:
         """Every event, after its row's place in the output and that row's prompt."""
         options, most = self.options, self.options.max_new_tokens
-        longest = self.ready.context_length if most is None else self.longest_prompt + most
+        longest = self.ready.context_length if most is None else longest_prompt + most
         cached = not self.ready.why_no_cache(longest - 1)  # the last token is never read
         can_page = cached and not options.window and not options.num_beams
         continuous = can_page and (options.prompts_file or options.n > options.batch_size)
         rows = options.batch_size * (BATCHES_AT_A_TIME if continuous else 1)
         size = max(rows // (options.num_beams or options.n), 1)
-        remaining = self._remaining()
+        remaining = iter(prompts)
         while group := list(islice(remaining, size)):
             ids = [self._ids(prompt) for _, prompt in group]
             settings: dict[str, Any] = {
@@ -136,9 +172,7 @@ class Job:
                 for event in events:
                     place, sample = divmod(event.row, options.n)
                     number, prompt = group[place]
-                    # A resumed prompt runs all of its rows again, so that each keeps its seed.
-                    if not self.output.has(row := number * options.n + sample):
-                        yield row, prompt, event
+                    yield number * options.n + sample, prompt, event
 
     def _beam_events(
         self, ids: list[list[int]], prompts: list[PromptRecord], settings: dict[str, Any]
@@ -163,18 +197,27 @@ class Job:
         if isinstance(prompt.content, str) and not options.chat_template:
             text_or_ids = prompt.content
         else:
-            extras: dict[str, Any] = {"tools": prompt.tools} if prompt.tools else {}
-            if options.disable_thinking:
-                extras["enable_thinking"] = False
+            extras = template_options(options)
+            if prompt.tools:
+                extras["tools"] = prompt.tools
             try:
-                text_or_ids = chat_prompt(self.tokenizer, prompt.content, **extras)
+                text_or_ids = chat_prompt(self.tokenizer, self._messages(prompt), **extras)
             except Exception as error:  # A template is a program, and may raise anything.
-                raise ValueError(f"{prompt.origin}: {error}") from error
+                raise ValueError(f"{prompt.origin}: {with_flags(error)}") from error
         ids = encode(prompt.origin, text_or_ids, self.ready, self.tokenizer)
         check_context(
             prompt.origin, len(ids), options.max_new_tokens or 0, self.ready.context_length
         )
         return ids
+
+    def _messages(self, prompt: PromptRecord) -> Messages:
+        given, system = prompt.content, {"role": "system", "content": self.options.system}
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if self.options.system is None or messages[0] == system:
+            return messages
+        if messages[0]["role"] == "system":
+            raise ValueError("it has a system message that differs from --system; remove either")
+        return [system, *messages]
 
     def _check_size(self, prompt: PromptRecord) -> None:
         """`encode` has a limit too, but a chat is tokenised before it gets there."""
@@ -196,10 +239,7 @@ class Job:
         if done.top_logprobs is not None:
             record["logprobs"] = list(map(_json_number, done.logprobs))
             record["top_logprobs"] = [
-                [
-                    {"id": i, "token": self.tokenizer.decode([i]), "logprob": _json_number(value)}
-                    for i, value in best.items()
-                ]
+                [self.describe_token(i) | {"logprob": _json_number(x)} for i, x in best.items()]
                 for best in done.top_logprobs
             ]
         if done.score is not None:

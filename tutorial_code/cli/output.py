@@ -1,6 +1,8 @@
 """Write the command line's results in the order of the prompts, and never half a row."""
 
+import errno
 import os
+import stat
 from contextlib import suppress
 from typing import TextIO
 
@@ -88,15 +90,18 @@ class OrderedOutput:
 
 def _append(file: TextIO, text: str) -> None:
     """Write all of the text or, if the disk is full, none of it."""
-    size = None
+    size = None  # of a real file; what went to a pipe or a device cannot be undone
     with suppress(OSError):  # a program that calls us may have put a StringIO in stdout's place
-        size = os.fstat(file.fileno()).st_size
+        status = os.fstat(file.fileno())
+        size = status.st_size if stat.S_ISREG(status.st_mode) else None
     try:
         file.write(text)
         file.flush()
-    except OSError:
+    except OSError as error:
         if size is not None:
-            with suppress(OSError):  # what went to a pipe or a device cannot be undone
+            with suppress(OSError):
                 os.ftruncate(file.fileno(), size)
         abandon(file)
+        if size is None and error.errno == errno.EINVAL:  # Windows says this of a closed pipe
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
         raise

@@ -7,16 +7,27 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from .arguments import flags_that_shape_rows
 from .output import OrderedOutput
-from .records import PromptRecord
-from .resuming import Bookmark, digest_of, rows_in_turn, rows_of_certain_place, size_of_lines
+from .records import OutputRows
+from .resuming import (
+    Bookmark,
+    checksums_of,
+    digest_of,
+    line_of,
+    rows_in_turn,
+    rows_of_certain_place,
+    rows_to_make_again,
+    size_of_lines,
+)
 from .terminal import say
 
-PARTIAL, BOOKMARK, NEW_BOOKMARK = ".partial", ".resume", ".resume.new"
+PARTIAL, BOOKMARK, RECORD, NEW = ".partial", ".resume", ".job", ".resume.new"
 
 
 def check_output(options: Namespace) -> None:
@@ -44,13 +55,13 @@ def check_output(options: Namespace) -> None:
 
 
 @contextmanager
-def open_output(options: Namespace, prompts: Iterable[PromptRecord]) -> Iterator[OrderedOutput]:
+def open_output(options: Namespace, prompts: OutputRows) -> Iterator[OrderedOutput]:
     if options.output in (None, "-"):
         yield OrderedOutput("stdout", sys.stdout)
     elif target := _target_of(Path(options.output)):
         with closing(ResultFile(target, options, prompts)) as output:
             if options.resume:
-                output.resume(prompts)
+                output.resume()
             yield output
     else:
         with open(options.output, "w", encoding="utf-8", newline="\n") as stream:
@@ -61,13 +72,15 @@ class ResultFile(OrderedOutput):
     """Rows in a file, which is not touched until there is something to put in it.
 
     Rows that are to replace a file go to FILE.partial. Until the last row is in, the file that
-    gets them has a `Bookmark` beside it, whose name ends in .resume.
+    gets them has a `Bookmark` beside it, whose name ends in .resume. From then on it has one whose
+    name ends in .job, so that no other job can add rows to it.
     """
 
-    def __init__(self, target: Path, options: Namespace, prompts: Iterable[PromptRecord]) -> None:
-        self._target, self._options = target, options
+    def __init__(self, target: Path, options: Namespace, prompts: OutputRows) -> None:
+        self._target, self._options, self._prompts = target, options, prompts
         self._bookmark = Bookmark(flags_that_shape_rows(options), digest_of(prompts))
-        self._kept_bytes, self._started = 0, False
+        self._kept_rows, self._started, self._lacks_fields = 0, False, False
+        self._record = Bookmark.read(_beside(target, RECORD))
         partial = _beside(target, PARTIAL)
         earlier = {path: Bookmark.read(_beside(path, BOOKMARK)) for path in (target, partial)}
         if partial.exists():
@@ -82,33 +95,54 @@ class ResultFile(OrderedOutput):
         self._earlier = earlier[self._path]
         super().__init__(str(self._path), _lock(self._path) if self._path.exists() else None)
 
-    def resume(self, prompts: Iterable[PromptRecord]) -> None:
+    def resume(self) -> None:
         """Take over the rows of an earlier run, if there was one."""
         if not self._file:
             if self._target.exists():
                 say(f"note: there is no unfinished run, so all of {self._target} is made again")
             return
+        if not self._earlier and self._record and self._record.is_record_of(self._path):
+            self._earlier = self._record
         if self._earlier:
-            self._earlier.check_same_job(self._bookmark, self._path)
-            self._bookmark.later = self._earlier.later
-        self._turn = rows_in_turn(self._path, prompts, self._earlier)
-        if self._turn and not self._earlier:
-            say(f"note: nothing records which flags made {self.name}, so they are not checked")
-            if self._options.seed is not None:
-                self._turn = rows_of_certain_place(prompts, self._turn)
-        self._kept_bytes = size_of_lines(self._path, self._turn)
-        self._waiting = {row: line for row, line in self._bookmark.later if row >= self._turn}
+            self._earlier.check_same_flags(self._bookmark.flags, self._path)
+        self._turn = self._count_rows()
+        if not self._earlier and self._options.seed is not None:
+            self._turn = rows_of_certain_place(self._prompts, self._turn)
+        self._kept_rows = self._turn
+        later = dict(self._earlier.later if self._earlier else [])
+        for row, prompt in enumerate(self._prompts) if later else ():
+            if row in later and row >= self._turn:
+                self._waiting[row] = line_of(prompt, later[row], self._prompts.added_fields)
         self._finished = dict.fromkeys(self._waiting)
-        say(f"note: keeping {self._turn + len(self._finished)} rows of {self.name}")
+        self._bookmark.later = list(self._waiting.items())
+
+    def has_model_on_record(self) -> bool:
+        return bool(self._options.resume and self._earlier and self._earlier.model)
+
+    def set_model(self, model: dict[str, str]) -> None:
+        """Note which model is to make the rows, and refuse it if another made those we keep."""
+        if self._earlier and self._options.resume:
+            self._earlier.check_same_model(model, self._path)
+        self._bookmark.model = model
+
+    def rows_to_check(self) -> dict[int, Any]:
+        """Some of the rows that are kept, by place, if no record says which model made them."""
+        if not self._options.resume or not self._file or self.has_model_on_record():
+            return {}
+        return rows_to_make_again(self._path, self._turn, self._waiting)
 
     def complete(self) -> None:
         super().complete()
         os.fsync(self._open().fileno())  # or a power cut could leave neither the old nor the new
+        if self._bookmark.model:
+            record = replace(self._bookmark, later=[], in_turn=None)
+            record.checksums = checksums_of(self._path)
+            self._put(_beside(self._target, RECORD), [json.dumps(vars(record))])
         _beside(self._target, BOOKMARK).unlink(missing_ok=True)
         if self._path != self._target:
             self.close()  # Windows cannot rename an open file
             self._path.replace(self._target)
-        for ending in (NEW_BOOKMARK, PARTIAL + BOOKMARK, PARTIAL + NEW_BOOKMARK):
+        for ending in (NEW, PARTIAL + BOOKMARK, PARTIAL + NEW):
             _beside(self._target, ending).unlink(missing_ok=True)
 
     def save_finished_rows(self, n: int = 1) -> str:
@@ -120,6 +154,21 @@ class ResultFile(OrderedOutput):
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+    def _count_rows(self) -> int:
+        """In rows that earlier releases wrote, an input field may have given way to one of ours."""
+        without = replace(self._prompts, keeps_clashing_fields=False)
+        if not self.has_model_on_record() and digest_of(without) != self._bookmark.prompts:
+            with suppress(ValueError):
+                count = rows_in_turn(self._path, without, self._earlier)
+                self._lacks_fields = True
+                return count
+        return rows_in_turn(self._path, self._prompts, self._earlier)
+
+    def _lines_with_all_fields(self) -> Iterator[str]:
+        with self._path.open("rb") as file:
+            for line, prompt in zip(islice(file, self._kept_rows), self._prompts, strict=False):
+                yield line_of(prompt, line, self._prompts.added_fields)
 
     def _before_writing_out_of_turn(self) -> None:
         if self._finished and (self._started or not self._failed):
@@ -134,21 +183,32 @@ class ResultFile(OrderedOutput):
             _create(self._path, like=self._target)
             self._file = _lock(self._path)
         if not self._started:
-            self._file.truncate(self._kept_bytes)  # the bookmark still has any later rows
+            if self._lacks_fields:
+                self.close()  # Windows cannot replace an open file
+                try:
+                    self._put(self._path, self._lines_with_all_fields())
+                finally:
+                    self._file = _lock(self._path)
+            # The bookmark still has any later rows.
+            self._file.truncate(size_of_lines(self._path, self._kept_rows))
             self._write_bookmark()
             self._started = True
         return self._file
 
     def _write_bookmark(self) -> None:
-        new = _beside(self._path, NEW_BOOKMARK)
+        self._put(_beside(self._path, BOOKMARK), [json.dumps(vars(self._bookmark))])
+
+    def _put(self, path: Path, lines: Iterable[str]) -> None:
+        """Replace a file all at once, so that no crash can leave half of it."""
+        new = _beside(self._path, NEW)
         try:
             new.unlink(missing_ok=True)
             _create(new, like=self._path)
-            with new.open("w", encoding="ascii") as file:
-                json.dump(vars(self._bookmark), file)
+            with new.open("w", encoding="utf-8", newline="\n") as file:
+                file.writelines(lines)
                 file.flush()
                 os.fsync(file.fileno())
-            new.replace(_beside(self._path, BOOKMARK))
+            new.replace(path)
         finally:
             new.unlink(missing_ok=True)
 
@@ -191,14 +251,21 @@ def _create(path: Path, like: Path) -> None:
 def _lock(path: Path) -> TextIO:
     """Open a file for appending. Two runs that both did so would mix their rows."""
     file = path.open("a", encoding="utf-8", newline="\n")
-    if sys.platform != "win32":
-        import fcntl
+    try:
+        if sys.platform == "win32":
+            import msvcrt
 
-        try:
+            # A locked byte cannot be read, so take one far past the end.
+            os.lseek(file.fileno(), 1 << 40, os.SEEK_SET)
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise ValueError(f"another run is writing {path}") from None
-        except OSError:
-            pass  # some network file systems have no locks
+    except (BlockingIOError, PermissionError):
+        file.close()
+        raise ValueError(f"another run is writing {path}") from None
+    except (OSError, ImportError):
+        pass  # not every system has locks, and some network file systems have none
+    file.seek(0, os.SEEK_END)
     return file

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from dataclasses import replace
+from typing import Any
 
 from ..constraints import Constraint
 from ..models.loading import load
@@ -61,6 +62,16 @@ def constraint_from(options: Namespace) -> Constraint | None:
         whitespace = options.json_whitespace or "spaced"
         return Constraint.json_schema(options.json_schema, whitespace=whitespace)
     return None
+
+
+def template_options(options: Namespace) -> dict[str, Any]:
+    """What the flags add to a call of `chat_prompt`."""
+    chosen = {}
+    if options.disable_thinking:
+        chosen["enable_thinking"] = False
+    if options.allow_control_tokens:
+        chosen["sanitize_control_tokens"] = False
+    return chosen
 
 
 def seeded_for(sampling: Sampling, number: int) -> Sampling:

@@ -37,6 +37,12 @@ def say(message: str) -> None:
     log("tutorial-code: " + " ".join(line.strip() for line in message.strip().splitlines()))
 
 
+def with_flags(error: Exception) -> str:
+    """The library's message, with our flags in place of the arguments that it advises."""
+    message = str(error).replace("trust_remote_code=True", "--trust-remote-code")
+    return message.replace("sanitize_control_tokens=False", "--allow-control-tokens")
+
+
 def abandon(stream: IO[Any]) -> None:
     """Give up on a stream. Closing it would try again to write what is left in its buffer."""
     with suppress(OSError), open(os.devnull, "wb") as nowhere:
@@ -53,7 +59,10 @@ def standard_streams() -> Iterator[None]:
     with ExitStack() as stack:
         # These take the numbers of any closed streams. Otherwise the output file could become
         # number 2, and get the warnings of C libraries.
-        nowhere = [stack.enter_context(open(os.devnull, "w", errors="ignore")) for _ in range(3)]
+        nowhere = [
+            stack.enter_context(open(os.devnull, "w", encoding="utf-8", errors="ignore"))
+            for _ in range(3)
+        ]
         stack.enter_context(redirect_stderr(_Expendable(sys.stderr or nowhere[0])))  # type: ignore
         yield
 
