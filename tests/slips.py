@@ -17,7 +17,7 @@ def decorated(function):
     def wrapper(*args, **kwargs):
         return function(*args, **kwargs)
     return wrapper
-class Callable:
+class Holder:
     def __init__(self, function):
         self.function = function
     def __call__(self, *args, **kwargs):
@@ -29,7 +29,7 @@ FORMS = [
     "lambda *args, **kwargs: {}(*args, **kwargs)",
     "functools.partial({})",
     "decorated({})",
-    "Callable({})",
+    "Holder({})",
 ]
 
 
