@@ -97,9 +97,10 @@ def hf_generate(hf_model: Any, *inputs: Any, **kwargs: Any) -> Any:
         loop = replace(hf_loop(**options), streamer=streamer)
         clock = Recorder(loop.trace, hf_model.device)
         started = clock.now()
-        result = hf_model.generate(
-            *inputs, **_prepared(hf_model, inputs, kwargs), custom_generate=loop
-        )
+        kwargs = _prepared(hf_model, inputs, kwargs)
+        # As in ready.py: a Ctrl-C inside transformers' own `no_grad` could leave autograd off.
+        with torch._C._InferenceMode(torch.is_inference_mode_enabled()):
+            result = hf_model.generate(*inputs, **kwargs, custom_generate=loop)
         outside = clock.now() - started - clock.trace.total_seconds
         clock.trace.total_seconds += outside
         if clock.trace.first_token_seconds is not None:

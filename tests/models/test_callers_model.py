@@ -142,10 +142,11 @@ def modes():
     return classes, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
-def test_a_ctrl_c_at_any_line_leaves_a_transformers_model_as_it_was():
+@pytest.mark.parametrize("loop", [generate, pytest.param(hf_generate, marks=pytest.mark.extra)])
+def test_a_ctrl_c_at_any_line_leaves_a_transformers_model_as_it_was(loop):
     model = tiny.hf_model("gpt2", num_hidden_layers=1).train()
     before = modes(), own_use(model)
-    for _ in interruptions(lambda: generate(model, P, max_new_tokens=1)):
+    for _ in interruptions(lambda: loop(model, tiny.tensor([P]), max_new_tokens=1)):
         assert (modes(), own_use(model)) == before
 
 
