@@ -38,3 +38,31 @@ jobs:
           key: models-${{ hashFiles('run.py') }}
       - name: Run every check
         run: PATH="$RUNNER_TEMP/micromamba-bin:$PATH" bash .ci/run
+
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, windows-2025]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: |
+            pyproject.toml
+            run.py
+      - name: Keep the chapters' models between runs
+        uses: actions/cache@v6
+        with:
+          path: ~/.cache/huggingface/hub
+          key: models-${{ runner.os }}-${{ hashFiles('run.py') }}
+      - name: Test the library, and the course to the end of Part I
+        shell: bash
+        run: >-
+          python run.py test @.ci/library
+          notebooks/primer_*.ipynb notebooks/0[0-5]_*.ipynb notebooks/project.ipynb
+          --numprocesses=2 --dist=loadfile

@@ -7,6 +7,7 @@ is hidden from the project's code only, as other packages know that they run on 
 """
 
 import builtins
+import importlib
 import io
 import multiprocessing
 import os
@@ -19,7 +20,7 @@ from types import SimpleNamespace
 ROOT = str(Path(__file__).absolute().parents[2])
 MODULES = {"fcntl", "grp", "pty", "pwd", "readline", "resource", "termios", "tty"}
 NAMES = {
-    os: "chown fchmod fchown fork forkpty geteuid getloadavg getuid killpg mkfifo O_DIRECTORY "
+    os: "fchmod fork forkpty geteuid getloadavg getuid killpg mkfifo O_DIRECTORY "
     "O_NOFOLLOW O_NONBLOCK register_at_fork sched_getaffinity setsid statvfs sysconf uname",
     signal: "alarm pthread_kill pthread_sigmask setitimer SIGALRM SIGHUP SIGKILL SIGPIPE SIGQUIT "
     "SIGSTOP SIGUSR1 SIGUSR2",
@@ -32,10 +33,15 @@ def is_ours(namespace):
     return namespace.get("__name__") == "__main__"  # a notebook's cell, or python -c
 
 
-def import_without_posix(name, globals=None, locals=None, fromlist=(), level=0):
-    if name in MODULES and level == 0 and is_ours(globals or {}):
-        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-    return usual_import(name, globals, locals, fromlist, level)
+def without_posix(usual_import):
+    def guarded_import(name, *args, **options):
+        if name in MODULES:
+            caller = sys._getframe(1)
+            if is_ours(caller.f_globals) or caller.f_code.co_name == "importorskip":
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return usual_import(name, *args, **options)
+
+    return guarded_import
 
 
 def hide(module, names):
@@ -74,7 +80,8 @@ class TorchAsOnAMac:
         return spec
 
 
-usual_import, builtins.__import__ = builtins.__import__, import_without_posix
+builtins.__import__ = without_posix(builtins.__import__)
+importlib.import_module = without_posix(importlib.import_module)
 for module, names in NAMES.items():
     hide(module, names.split())
 del multiprocessing.context._concrete_contexts["fork"]
