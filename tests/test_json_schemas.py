@@ -116,7 +116,8 @@ COUNTED = an_object(dict.fromkeys("abc", True), 0) | {"minProperties": 2, "maxPr
         ({"patternProperties": {"^x|y$": SHARE}}, ['{"xa": 0.50, "ax": 0}'], ['{"ay": 0}']),
         ({"propertyNames": {"enum": ["a"]}}, ['{"a": 1}'], ['{"b": 1}']),
         ({"prefixItems": [SHARE], "items": False}, ["[]", "[0.50]"], ["[0]", "[0.5, 1]"]),
-        ({"items": [True], "additionalItems": SHARE, "minItems": 3}, ["[0, 0.1, 0.1]"], ["[0, 0.1]"]),
+        ({"items": [True], "additionalItems": SHARE, "minItems": 2},
+         ["[0, 0.1]"], ["[0]", "[0, 0]"]),
         ({"$defs": {"s": SHARE}, "$ref": "#/$defs/s", "minimum": 0.2}, ["0.20"], ["0.1", "0.6"]),
         ({"enum": [0, 0.5, "a", [1, {"b": 2}]], "minimum": 0.1}, ["0.50", '[1, {"b": 2}]'], ["0"]),
     ],
@@ -141,6 +142,12 @@ def test_a_model_that_wants_an_invalid_value_is_steered_to_a_valid_one(loop):
 def test_a_model_that_wants_zeros_for_ever_gets_above_zero():
     [text] = texts("bytes", Constraint.json_schema(SHARE), likes={"0": 50}, n=1)
     assert 0 < json.loads(text) < 1e-19
+
+
+def test_flexible_white_space_may_stand_anywhere_but_is_bounded():
+    valid = ['{ "a" : [ 1 , 2 , 3 ] , "b" : { } }', f"[{' ' * 20}]"]
+    invalid = [f"[{' ' * 21}]", f"{{{' ' * 21}}}", f"[1{' ' * 21}]"]
+    assert writable(Constraint.json_schema({}, whitespace="flexible"), valid + invalid) == valid
 
 
 def test_a_schema_in_a_grammar_is_held_to_the_same():
@@ -274,6 +281,6 @@ def test_a_slip_in_a_schema_is_refused_by_name(schema, message):
 
 
 def test_a_schema_with_very_many_optional_properties():
-    schema = an_object({f"p{i}": {"type": "boolean"} for i in range(1000)}, 0)
+    schema = an_object({f"p{i}": True for i in range(3000)}, 0)
     row = reply(Constraint.json_schema(schema), wanted := '{"p0": true, "p999": false}')
     assert (row.text, row.finish_reason) == (wanted, "stop")

@@ -123,11 +123,14 @@ class Constraint:
             raise ValueError(f"constraint={self!r} needs a tokenizer")
         try:
             first = State(self._new_reader(tokenizer, vocab_size), list(stop_ids))
-            if not first.reader.allowed().any() and not first.allowed.any():
+            if not first.allowed.any() and not first.reader.allowed().any():
                 raise ValueError("it allows no first token that this model has")
+            ahead = first
+            for _ in range(LOOK_AHEAD):
+                ahead = ahead.forced[1] if ahead.forced else ahead
         except ValueError as error:
             raise ValueError(f"{self!r}: {error}") from None
-        return Masker(first, _a_word(tokenizer), _text_of(tokenizer), self._is_valid)
+        return Masker(first, ahead, _a_word(tokenizer), _text_of(tokenizer), self._is_valid)
 
 
 @contextmanager
@@ -174,6 +177,7 @@ class Masker:
     """The processor of a bound constraint. `processors.BoundConstraint` describes its methods."""
 
     first: State
+    ahead: State  # where the tokens that are forced from the first lead
     text_start: list[int]
     text_of: Callable[[list[int]], str]
     last_check: Callable[[str], bool] | None
@@ -202,8 +206,7 @@ class Masker:
         return self.last_check is None or self.last_check(self.text_of(token_ids))
 
     def is_stuck(self, state: State) -> bool:
-        for _ in range(LOOK_AHEAD if state is self.first else 0):
-            state = state.forced[1] if state.forced else state
+        state = self.ahead if state is self.first else state
         return not state.allowed.any() and not state.reader.is_match()
 
     def forced_ids(self, state: State, limit: int) -> list[int]:

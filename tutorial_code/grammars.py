@@ -6,6 +6,9 @@ only EOS. That would pass for a match, so every call here is followed by a look 
 
 import json
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
@@ -18,6 +21,7 @@ from torch import Tensor
 from .tokenising import Tokenizer
 
 _UNUSED_EOS = "<|an EOS for llguidance alone|>"
+_STACK_BYTES, _STACK_LOCK = 200 * 2**20, threading.Lock()
 # Each takes a second to build. By tokenizer, and then by all else that it was built from.
 _VOCABULARIES: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
@@ -46,6 +50,19 @@ def _limits() -> Any:
     )
 
 
+def _compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """llguidance recurses into each rule, and 3,000 in a chain would crash an ordinary thread."""
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_LOCK:
+            usual = threading.stack_size()
+            try:
+                threading.stack_size(_STACK_BYTES)
+                result = thread.submit(function, *arguments, **options, limits=_limits())
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
 def from_regex(name: str, pattern: str) -> str:
     return _checked(name, _llguidance().LLMatcher.grammar_from_regex(pattern))
 
@@ -56,7 +73,7 @@ def from_lark(name: str, text: str) -> str:
 
 def _checked(name: str, grammar: str) -> str:
     validate = _llguidance().LLMatcher.validate_grammar_with_warnings
-    is_error, messages = validate(grammar, limits=_limits())
+    is_error, messages = _compiled(validate, grammar)
     if is_error:
         raise ValueError(f"Constraint.{name} cannot be enforced: {messages[0].strip()}")
     return grammar
@@ -147,7 +164,7 @@ def reader(
     source = source.replace("\\", "")
     texts = (token.content for i, token in added.items() if i not in control and i < vocab_size)
     mentioned = [text.encode() for text in texts if text.strip() and text in source]
-    matcher = _llguidance().LLMatcher(vocabulary, grammar, log_level=0, limits=_limits())
+    matcher = _compiled(_llguidance().LLMatcher, vocabulary, grammar, log_level=0)
     return MatcherReader(matcher, vocab_size, vocabulary.eos_token, _fragments(mentioned, tokens))
 
 

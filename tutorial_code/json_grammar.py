@@ -83,7 +83,7 @@ class _Writer:
         self.overlaps: list[str] = []  # rules for the values that fit two branches of a "oneOf"
         self.needs: dict[str, dict[str, Any]] = {}  # a schema for each tag that is required
         self.space = self.rule(["", self.pattern(space)]) if space else ""
-        self.comma = f"{self.space} {self.pattern(comma)} {self.space}"
+        self.comma = f"{self.pattern(comma)} {self.space}"
         self.colon = f"{self.space} {self.pattern(colon)} {self.space}"
 
     def lark(self) -> str:
@@ -239,10 +239,10 @@ class _Writer:
         return self.native({"allOf": [_STRING, *rules]})
 
     def between(self, opening: str, inside: str, closing: str) -> str:
-        return f"{self.pattern(opening)} {self.space} {inside} {self.space} {self.pattern(closing)}"
+        return f"{self.pattern(opening)} {self.space} {inside} {self.pattern(closing)}"
 
     def pair(self, key: str, value: str) -> str:
-        return f"{key} {self.colon} {value}"
+        return f"{key} {self.colon} {value} {self.space}"
 
     def more(self, item: str, least: int, most: float) -> str:
         """From `least` to `most` more items, each after a comma."""
@@ -259,10 +259,11 @@ class _Writer:
             for p in parts
         ]
         count = max([1, *(len(first) for first, _ in shapes)])
-        rest = self.more(self.value(other for _, other in shapes), least - count, most - count)
+        later = self.value(other for _, other in shapes)
+        rest = self.more(f"{later} {self.space}", least - count, most - count)
         for place in reversed(range(count)):
             item = self.value(first[place] if first[place:] else other for first, other in shapes)
-            on = f"{self.comma if place else ''} {item} {rest}"
+            on = f"{self.comma if place else ''} {item} {self.space} {rest}"
             rest = self.rule([on, *[""] * (least <= place <= most)])
         return self.between(r"\[", rest, r"\]")
 

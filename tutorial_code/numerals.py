@@ -12,7 +12,7 @@ from typing import Any
 MOST_PLACES = 20  # more than a float holds. With no limit, `0.000…` might never get above 0.
 MOST_FRACTIONS = 1024
 _WHOLE = "(0|[1-9][0-9]*)"
-_POWERS = range(-307, 308)  # of ten, that a float holds
+_POWERS = {k: Fraction(10) ** k for k in range(-307, 309)}  # those that a float holds
 
 
 def exact(number: float) -> Fraction:
@@ -100,9 +100,7 @@ class Numbers:
     def _scientific(self, sign: str) -> str | None:
         """Such as 6.02e23, for each power of ten at which any digits are within the bounds."""
         low, high = self.low or 0, math.inf if self.high is None else self.high
-        powers = [
-            k for k in _POWERS if low <= Fraction(10) ** k and Fraction(10) ** (k + 1) <= high
-        ]
+        powers = [k for k in range(-307, 308) if low <= _POWERS[k] and _POWERS[k + 1] <= high]
         ways = "|".join(f"-0?{-k}" if k < 0 else rf"\+?0?{k}" for k in powers)
         return rf"/{sign}[1-9](\.[0-9]{{1,{MOST_PLACES}}})?[eE]({ways})/" if ways else None
 
