@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from .checks import check_int
-from .control_tokens import control_tokens, marked, tokenise_marked
+from .control_tokens import control_tokens, marked, strings, tokenise_marked
 from .messages import Message, Messages, fit_to_template
 from .tokenising import Tokenizer, tokenise
 
@@ -33,21 +33,23 @@ def chat_prompt(
         messages = [{"role": "user", "content": messages}]
     options = template_options
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-    messages = fit_to_template(messages, options, partial(_render, tokenizer))
+    messages, text = fit_to_template(messages, options, partial(_render, tokenizer))
 
-    if sanitize_control_tokens is not False:
-        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-        tokens = control_tokens(tokenizer, template)
+    template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+    tokens = {} if sanitize_control_tokens is False else control_tokens(tokenizer, template)
+    given = "\n".join(strings([messages, options | {"chat_template": None}]))
+    if tokens := {token: special for token, special in tokens.items() if token in given}:
         # A model writes added tokens such as <think> itself, and its template looks for them.
-        special = [token for token, is_special in tokens.items() if is_special]
+        special = [token for token in tokens if tokens[token]]
         messages = [marked(m, special if m["role"] == "assistant" else tokens) for m in messages]
         for name in options.keys() - {"chat_template", *tokenizer.special_tokens_map}:
             options[name] = marked(options[name], tokens)
+        text = _render(tokenizer, messages, options)
 
     def ids_of(some: Messages) -> list[int]:
         return tokenise_marked(_render(tokenizer, some, options), tokenizer)
 
-    ids = ids_of(messages)
+    ids = tokenise_marked(text, tokenizer)
     if max_tokens is not None and len(ids) > check_int("max_tokens", max_tokens, 1):
         return ids_of(_drop_old_turns(messages, lambda some: len(ids_of(some)), max_tokens))
     return ids

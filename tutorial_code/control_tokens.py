@@ -8,7 +8,7 @@ transformers 5 has an option for this. It also takes the `<think>` out of the mo
 """
 
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .tokenising import Tokenizer, tokenise, tokenise_rest
@@ -30,6 +30,15 @@ def control_tokens(tokenizer: Tokenizer, template: str) -> dict[str, bool]:
 def _is_written(token: str, template: str) -> bool:
     """A word or a space may be an added token too, and is found in the template's code."""
     return token in template and len(token.strip()) > 1 and not token.strip().isalnum()
+
+
+def strings(value: Any) -> Iterator[str]:
+    """Every string in nested lists and dicts, keys included."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from strings(item)
 
 
 def marked(value: Any, tokens: Collection[str]) -> Any:

@@ -26,8 +26,8 @@ _PRINTED = re.compile(r"""\{'arguments#|["']type["']: ["']text["'], ["']text["']
 
 def fit_to_template(
     messages: Messages, options: Mapping[str, Any], render: Render
-) -> list[Message]:
-    """The messages in a form that the template takes. If it would drop something, we refuse."""
+) -> tuple[list[Message], str]:
+    """The messages in a form that the template reads in full, and the text that it gives."""
     if not messages or not all(isinstance(message, Mapping) for message in messages):
         raise TypeError(f"expected a string or a list of messages, got {reprlib.repr(messages)}")
     messages = [_standard(f"message {index}", message) for index, message in enumerate(messages)]
@@ -43,7 +43,7 @@ def fit_to_template(
             continue
         lost = _lost_text(messages, probe_text) or _lost_field(form, options, render, text)
         if not lost:
-            return form
+            return form, text
         dropped.append(lost)
     if dropped:
         raise ValueError(f"the chat template would drop {dropped[0]}")
@@ -141,12 +141,14 @@ def _probe(index: int, message: Message) -> Message:
 
 
 def _lost_text(messages: Messages, probe_text: str) -> str | None:
+    shown = set(re.findall(r"(?:content|call)#[\d.]+#", probe_text))
     for index, message in enumerate(messages):
         name = f"message {index}, whose role is {message['role']!r}"
-        if message["content"] and f"content#{index}#" not in probe_text:
+        if message["content"] and f"content#{index}#" not in shown:
             return f"the content of {name}" if "tool_calls" in message else name
-        for i in range(len(message.get("tool_calls", ())) if "call#" in probe_text else 0):
-            if f"call#{index}.{i}#" not in probe_text:
+        for i in range(len(message.get("tool_calls", ()))):
+            # If the template shows no call's label at all, `_lost_field` decides.
+            if f"call#{index}.{i}#" not in shown and "call#" in probe_text:
                 return f"tool_calls[{i}] of {name}"
     return None
 
