@@ -12,29 +12,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import grammars, thinking
 from .checks import check_int
+from .processors import Reader
 from .regexes import portable
 from .tokenising import Tokenizer, tokenise
 
 LOOK_AHEAD = 64  # forced tokens, which are followed before any model call to find a dead end
-
-
-class Reader(Protocol):
-    """Has read a row's new tokens so far. It never changes, so rows that fork can share it."""
-
-    def allowed(self) -> Tensor:
-        """A new mask [V] of the tokens after which the text can still come to match."""
-
-    def is_match(self) -> bool:
-        """Whether the text so far matches in full."""
-
-    def after(self, token_id: int) -> "Reader": ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)

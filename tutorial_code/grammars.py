@@ -104,7 +104,7 @@ def outside_text(lark: str, pattern: str) -> list[re.Match[str]]:
 
 @dataclass(frozen=True)
 class MatcherReader:
-    """A `constraints.Reader`. A matcher changes as it reads, so each token gets a copy."""
+    """A `processors.Reader`. A matcher changes as it reads, so each token gets a copy."""
 
     matcher: Any
     vocab_size: int

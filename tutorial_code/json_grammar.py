@@ -16,7 +16,7 @@ from typing import Any
 
 from . import grammars
 from .numerals import MOST_PLACES, Numbers, exact
-from .regexes import portable
+from .regexes import DATE, TIME, portable
 from .schemas import ENFORCED, Schema
 
 MOST_RULES = 20_000
@@ -30,11 +30,6 @@ WHITESPACE = {
     "flexible": (",", ":", _FLEXIBLE),
 }
 
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURS = "(0[48]|[2468][048]|[13579][26])"
-_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
-TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?"
 # What llguidance's formats lack. They allow 29 February of any year, the year 0 and a 61st second.
 _FORMATS: dict[str, dict[str, Any]] = {
     "date": {"pattern": f"^{DATE}$"},

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from .json_grammar import DATE, TIME
+from .regexes import DATE, TIME
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _KEYS = {"integer": "0|-?[1-9][0-9]*", "number": r"-?[0-9]+(\.[0-9]+)?", "boolean": "true|false"}

@@ -22,6 +22,13 @@ _NAMES = {
     "POSSESSIVE_REPEAT": "a possessive repeat",
 }
 
+# The days that the calendar has, and a time of day with no leap second.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?"
+
 
 def portable(pattern: str, *, search: bool = False) -> str:
     """The same pattern, with nothing but characters by number, groups, `|` and counts.

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from .processors import Reader
 from .stopping import held_back
 from .tokenising import Tokenizer
-
-if TYPE_CHECKING:
-    from .constraints import Reader
 
 # These take a pass over the vocabulary. By tokenizer, and then by its size, the model's and `end`.
 _MASKS: WeakKeyDictionary[Any, dict[tuple[int, int, str], list[Tensor]]] = WeakKeyDictionary()
@@ -27,7 +25,7 @@ class Thinking:
 
     end: str
     budget: int  # the tokens that are left
-    answer: "Reader"
+    answer: Reader
     masks: list[Tensor]  # by how many characters of the marker the text ends with
     text_of: Callable[[list[int]], str]
     closings: list[list[int]]  # the ids that spell `end[n:]`, for each n
@@ -40,7 +38,7 @@ class Thinking:
     def is_match(self) -> bool:
         return False
 
-    def after(self, token_id: int) -> "Reader":
+    def after(self, token_id: int) -> Reader:
         marker, tail = self.end.rstrip(), (*self.tail[-len(self.end.encode()) :], token_id)
         text = self.text_of(list(tail))
         if marker in text:
@@ -50,7 +48,7 @@ class Thinking:
             return self.close(begun)
         return replace(self, budget=self.budget - 1, tail=tail, begun=begun)
 
-    def close(self, written: int) -> "Reader":
+    def close(self, written: int) -> Reader:
         """Force the rest of `end`, of which so many characters are there already."""
         reader = self.answer
         for token_id in reversed(self.closings[min(written, len(self.end))]):
@@ -61,7 +59,7 @@ class Thinking:
 @dataclass(frozen=True)
 class Forced:
     token_id: int
-    then: "Reader"
+    then: Reader
     vocab_size: int
 
     def allowed(self) -> Tensor:
@@ -70,7 +68,7 @@ class Forced:
     def is_match(self) -> bool:
         return False
 
-    def after(self, token_id: int) -> "Reader":
+    def after(self, token_id: int) -> Reader:
         return self.then
 
 
