@@ -101,3 +101,11 @@ def test_wrong_flags(cli, flags, message):
 
 def test_a_bad_pattern_is_refused_before_the_model_is_looked_for(cli):
     assert_refused(cli("--prompt", "a", "--regex", "(", model="./nowhere"), "missing )")
+
+
+@pytest.mark.parametrize("source", [["--prompt", "w"], ["--interactive"]])
+def test_text_that_fails_its_constraint_is_not_passed_off_as_a_match(cli, source):
+    def complains(pattern):
+        return "does not match" in cli(*source, "--regex", pattern, stdin=b"hi\n").err
+
+    assert complains("[vx]z[vx]|~") and not complains("[vx]y[vx]|~")  # "z" is the stop id

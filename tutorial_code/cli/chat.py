@@ -146,6 +146,8 @@ class Chat:
             self.output.add(0, "\n")
         if done and done.finish_reason == "length":
             say(f"note: the reply was cut off at {len(done.token_ids)} tokens")
+        if done and done.finish_reason == "invalid":
+            say("note: the reply does not match the constraint")
         if self.options.stats:
             log(
                 f"{len(ids)} prompt tokens ({trace.tokens_shared} from the cache), "

@@ -94,6 +94,8 @@ class Job:
                 if done := event.completion:
                     text = to_json(self._record(row, prompt, done)) if options.output else ""
                     remark = self._verify_length(prompt, done) if options.exact_length else None
+                    if done.finish_reason == "invalid" and not options.output:
+                        remark = f"{prompt.origin}: the text does not match the constraint"
                     output.finish(row, text + "\n", remark)
                     new_tokens += len(done.token_ids)
                     bar.update()
