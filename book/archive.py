@@ -17,7 +17,7 @@ READERS_OWN = {"my_notebooks", "mine.py", ".venv", "site"}  # left out even if g
 # A copy with neither git nor that listing is searched for these. Its notebooks are the book's.
 FOLDERS = [".ci", ".github", "benchmarks", "book", "classroom", "docs", "tests", "tutorial_code"]
 FILES = [".gitattributes", ".gitignore", "LICENSE", "README.md", "book.toml", "conftest.py"]
-FILES += ["environment.yml", "pyproject.toml", "run.py", "notebooks/SUMMARY.md"]
+FILES += ["CHANGELOG.md", "environment.yml", "pyproject.toml", "run.py", "notebooks/SUMMARY.md"]
 
 
 def archive(root: Path, chapters: list[Path]) -> bytes:
