@@ -146,7 +146,7 @@ def _add_model_flags(add: Callable[..., object]) -> None:
     add(
         "--device",
         default="auto",
-        help="where the model runs: cpu, cuda:1, mps... (default: a GPU if there is one)",
+        help="where the model runs: cpu, cuda:1, mps... (default: a GPU, if it is not Apple's)",
     )
     add(
         "--dtype",
