@@ -1,6 +1,7 @@
 """The caller's model is as it was after any call, after any Ctrl-C, and for any other thread."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import tutorial_code
 from tutorial_code import generate, hf_generate, load, score
+from tutorial_code.models.overrides import call_with
 
 P = [5, 6, 7]
 pytestmark = pytest.mark.filterwarnings("ignore:.*uncached")
@@ -137,7 +139,15 @@ def interruptions(call):
         yield
 
 
+def another_thread_can_start_a_pass():
+    thread = threading.Thread(target=call_with, args=([], list), daemon=True)
+    thread.start()
+    thread.join(10)
+    return not thread.is_alive()
+
+
 def modes():
+    assert another_thread_can_start_a_pass()
     classes = [sorted(vars(nn.Module)), torch.is_autocast_enabled("cpu")]
     return classes, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 

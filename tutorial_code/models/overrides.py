@@ -8,7 +8,7 @@ and a Ctrl-C could leave them set. So only the thread that runs the pass reads o
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -37,8 +37,11 @@ def call_with(overrides: Sequence[Override], function: Callable[[], Result]) -> 
             return context.run(function)
         finally:
             _detach(attributes, id(context))
-    finally:  # again, for a Ctrl-C in the first
+    except BaseException:  # a Ctrl-C can cut `_detach` short, and even skip a `with`'s release
         _detach(attributes, id(context))
+        with suppress(RuntimeError):  # this thread does not hold the lock, as is usual
+            _LOCK.release()
+        raise
 
 
 def without_dropout(parts: Sequence[nn.Module]) -> list[Override]:
