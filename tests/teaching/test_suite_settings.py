@@ -81,8 +81,9 @@ def test_two_workers_use_no_more_threads_than_there_are_cores(tmp_path):
     (tmp_path / "tests/test_threads.py").write_text(THREADS)
     # This test may itself run in a worker, whose settings would limit the threads from outside.
     inherited = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PYTEST_XDIST_")
+    workers = ["-p", "xdist", "--numprocesses=2"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--numprocesses=2"],
+        [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", *workers],
         cwd=tmp_path,
         env={name: value for name, value in os.environ.items() if not name.startswith(inherited)},
         capture_output=True,
