@@ -19,6 +19,8 @@ from tests.browsing import site as site
 from tests.course import CHAPTERS, NOTEBOOKS, ROOT
 from tests.sample_book import build, write_sample
 
+pytestmark = pytest.mark.extra
+
 NARROW = {"width": 390, "height": 844}
 
 

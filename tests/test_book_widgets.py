@@ -10,6 +10,8 @@ from tests.browsing import page as page
 from tests.browsing import site as site
 from tests.course import ROOT, code_cells, each_chapter
 
+pytestmark = pytest.mark.extra
+
 SHOWN = "async img => { await img.decode(); return img.src.split(',')[1]; }"
 
 

@@ -136,7 +136,7 @@ def test_jupyterlab_listens_on_loopback_and_wants_its_token(browser, server):
 @pytest.mark.parametrize(
     "chapter",
     [
-        pytest.param(chapter, id=chapter.stem, marks=[] if number < 6 else [pytest.mark.extra])
+        pytest.param(chapter, id=chapter.stem, marks=[] if number == 0 else [pytest.mark.extra])
         for number, chapter in enumerate(CHAPTERS)
     ],
 )

@@ -183,7 +183,9 @@ def commit_to_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [build_wheel, commit_to_git])
+@pytest.mark.parametrize(
+    "package", [build_wheel, pytest.param(commit_to_git, marks=pytest.mark.extra)]
+)
 def test_an_installed_copy_has_the_library_its_command_and_its_types(
     package, tmp_path, expected_text
 ):
