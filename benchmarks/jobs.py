@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from tutorial_code import PromptCache, Sampling, chat_prompt, generate
 from tutorial_code.models.configs import CACHE_KEYWORDS
-from tutorial_code.tokenising import common_length
+from tutorial_code.text.tokenising import common_length
 
 from .harness import print_race, race
 from .workloads import SMALL, Tokens, Work, ours, text_ids, theirs, tokenizer

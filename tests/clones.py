@@ -11,7 +11,7 @@ import pytest
 
 from classroom import copies, notebook_files
 from classroom.__main__ import main
-from tests.course import ROOT
+from tests.chapters import ROOT
 
 IDENTITY = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
 

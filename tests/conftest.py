@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from tutorial_code import continuous, load
-from tutorial_code.paged_cache import PagePool
+from tutorial_code.engine.pages import PagePool
 
 
 def pytest_addoption(parser):

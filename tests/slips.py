@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 from classroom import marker, marking
 from classroom.answers import stubs
-from tests.course import read, right_answers, topic
-from tests.test_exercises import checks
+from tests.chapters import read, right_answers, topic
+from tests.course.test_exercises import checks
 
 PRELUDE = """
 import functools

@@ -11,20 +11,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .beams import generate_beams as generate_beams
+    from .api import generate as generate
+    from .api import stream as stream
     from .cache import KVCache as KVCache
-    from .chats import chat_prompt as chat_prompt
-    from .constraints import Constraint as Constraint
     from .continuous import Arrival as Arrival
     from .continuous import generate_continuous as generate_continuous
     from .continuous import stream_continuous as stream_continuous
-    from .generation import generate as generate
-    from .generation import stream as stream
-    from .grading import grade as grade
-    from .hf_bridge import hf_generate as hf_generate
-    from .hf_bridge import hf_loop as hf_loop
-    from .invariance import check_batch_invariance as check_batch_invariance
-    from .model_check import check_model as check_model
+    from .decoding.beams import generate_beams as generate_beams
+    from .decoding.constraints import Constraint as Constraint
+    from .engine.drafts import generate_speculative as generate_speculative
+    from .engine.results import Completion as Completion
+    from .engine.results import Event as Event
+    from .engine.results import logprob_tensor as logprob_tensor
+    from .engine.results import to_tensors as to_tensors
+    from .engine.runner import decode_step as decode_step
+    from .hf.loop import hf_generate as hf_generate
+    from .hf.loop import hf_loop as hf_loop
     from .models.attention import attention_mask as attention_mask
     from .models.attention import fused_attention as fused_attention
     from .models.attention import reference_attention as reference_attention
@@ -32,47 +34,45 @@ if TYPE_CHECKING:
     from .prefix import Prefix as Prefix
     from .prefix import prefill as prefill
     from .prompt_cache import PromptCache as PromptCache
-    from .results import Completion as Completion
-    from .results import Event as Event
-    from .results import logprob_tensor as logprob_tensor
-    from .results import to_tensors as to_tensors
-    from .runner import decode_step as decode_step
     from .sampling import Sampling as Sampling
-    from .scoring import score as score
-    from .speculative import generate_speculative as generate_speculative
-    from .trace import Trace as Trace
+    from .text.chats import chat_prompt as chat_prompt
+    from .tools.grading import grade as grade
+    from .tools.invariance import check_batch_invariance as check_batch_invariance
+    from .tools.model_check import check_model as check_model
+    from .tools.scoring import score as score
+    from .tools.trace import Trace as Trace
 
 _HOMES = {
     "Arrival": "continuous",
-    "Completion": "results",
-    "Constraint": "constraints",
-    "Event": "results",
+    "Completion": "engine.results",
+    "Constraint": "decoding.constraints",
+    "Event": "engine.results",
     "KVCache": "cache",
     "Prefix": "prefix",
     "PromptCache": "prompt_cache",
     "Sampling": "sampling",
-    "Trace": "trace",
+    "Trace": "tools.trace",
     "attention_mask": "models.attention",
-    "chat_prompt": "chats",
-    "check_batch_invariance": "invariance",
-    "check_model": "model_check",
-    "decode_step": "runner",
+    "chat_prompt": "text.chats",
+    "check_batch_invariance": "tools.invariance",
+    "check_model": "tools.model_check",
+    "decode_step": "engine.runner",
     "fused_attention": "models.attention",
-    "generate": "generation",
-    "generate_beams": "beams",
+    "generate": "api",
+    "generate_beams": "decoding.beams",
     "generate_continuous": "continuous",
-    "generate_speculative": "speculative",
-    "grade": "grading",
-    "hf_generate": "hf_bridge",
-    "hf_loop": "hf_bridge",
+    "generate_speculative": "engine.drafts",
+    "grade": "tools.grading",
+    "hf_generate": "hf.loop",
+    "hf_loop": "hf.loop",
     "load": "models.loading",
-    "logprob_tensor": "results",
+    "logprob_tensor": "engine.results",
     "prefill": "prefix",
     "reference_attention": "models.attention",
-    "score": "scoring",
-    "stream": "generation",
+    "score": "tools.scoring",
+    "stream": "api",
     "stream_continuous": "continuous",
-    "to_tensors": "results",
+    "to_tensors": "engine.results",
 }
 __all__ = list(_HOMES)
 

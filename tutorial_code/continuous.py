@@ -9,16 +9,16 @@ from typing import Any
 from torch import Tensor
 
 from .checks import check_int
-from .options import Options
-from .paged_cache import PagePool, pages_needed
-from .prompts import Prompt, Prompts, encode, split_prompts
-from .results import Completion, Event, collect
+from .engine.options import Options
+from .engine.pages import PagePool, pages_needed
+from .engine.request import Row, rows_of_prompt
+from .engine.results import Completion, Event, collect
+from .engine.runner import Runner
+from .engine.scheduler import Request as Request
+from .engine.scheduler import Scheduler
 from .reuse import KeyStore
-from .rows import Row, rows_of_prompt
-from .runner import Runner
-from .scheduler import Request as Request
-from .scheduler import Scheduler
-from .trace import Trace
+from .text.prompts import Prompt, Prompts, encode, split_prompts
+from .tools.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ the results are the same, log-probabilities included. Skip this at first.
 from collections.abc import Iterator
 
 from .cache import BaseCache
-from .choosing import choose
-from .rows import Choice, Row
-from .runner import Runner
+from .engine.request import Choice, Row
+from .engine.runner import Runner
+from .engine.sampler import choose
 
 MOST_FORCED = 16  # tokens for a row in one step; each needs logits, which take memory
 

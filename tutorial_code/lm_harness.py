@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from .api import generate
 from .checks import check_ids, check_int
 from .continuous import generate_continuous
-from .generation import generate
+from .engine.runner import Runner
 from .models.loading import load
 from .models.ready import on_protocol
-from .runner import Runner
 from .sampling import Sampling
-from .scoring import Pair, score_ids
-from .tokenising import Tokenizer
+from .text.tokenising import Tokenizer
+from .tools.scoring import Pair, score_ids
 
 try:
     from lm_eval.api.model import TemplateLM

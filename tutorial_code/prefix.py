@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .checks import check_context
+from .engine.runner import Runner
 from .grouped_cache import GroupedCache
 from .models.fingerprint import Fingerprint
 from .models.ready import ReadyModel
-from .prompts import Prompts, Tokenizer, encode_after, encode_prompts, split_prompts
-from .runner import Runner
-from .tokenising import common_length
-from .trace import Trace
+from .text.prompts import Prompts, Tokenizer, encode_after, encode_prompts, split_prompts
+from .text.tokenising import common_length
+from .tools.trace import Trace
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from .cache import Keys, count_tokens
 from .checks import check_int, warn
+from .engine.pages import page_names
 from .memory import check_memory
 from .models.fingerprint import Fingerprint
-from .paged_cache import page_names
-from .tokenising import common_length
+from .text.tokenising import common_length
 
 BLOCK = 32  # tokens. Larger blocks are quicker to copy, and smaller ones repeat less at a fork.
 

@@ -17,7 +17,7 @@ from typing import Protocol, runtime_checkable
 from .cache import Keys
 from .models.fingerprint import Fingerprint
 from .models.ready import ReadyModel
-from .trace import Recorder
+from .tools.trace import Recorder
 
 
 @runtime_checkable

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from tutorial_code import minimal
-from tutorial_code.models.adapter import Adapter
+from tutorial_code.hf.adapter import Adapter
 
 
 def my_cached_attention(module, q, k, v, no_mask, *, our_cache, our_positions, **others):

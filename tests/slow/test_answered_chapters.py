@@ -6,7 +6,7 @@ import shutil
 
 from nbformat.v4 import new_code_cell, new_notebook
 
-from tests.course import PROJECT, ROOT, code_cells, each_driven_chapter, right_answers, tags
+from tests.chapters import PROJECT, ROOT, code_cells, each_driven_chapter, right_answers, tags
 from tutorial_code.teaching.execute import execute
 
 KERNELS = {f"my_{kind}_product" for kind in ("plain", "lane", "wide", "tile", "quantised")}

@@ -19,7 +19,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 from book.archive import ARCHIVE, TOP_FOLDER, archive
 from classroom.handout import write_handout
-from tests.course import ROOT, code_cells, each_notebook
+from tests.chapters import ROOT, code_cells, each_notebook
 
 PINS = ROOT / "tests/slow/colab.txt"
 STEPS = re.search(r"(?s)```ipython\n(.*?)```", (ROOT / "docs/colab.md").read_text("utf-8"))[1]

@@ -1,13 +1,13 @@
-"""What tests/test_one_mistake.py tries on chapter 3, in every chapter."""
+"""What tests/course/test_one_mistake.py tries on chapter 3, in every chapter."""
 
 from functools import reduce
 
 from classroom.answers import stubs
+from tests.chapters import each_chapter, read
 from tests.clones import cell_with
-from tests.course import each_chapter, read
+from tests.course.test_exercises import checks
 from tests.slips import FORMS, answered, not_right, with_definitions
 from tests.slow.test_answered_chapters import KERNELS
-from tests.test_exercises import checks
 from tutorial_code.teaching.exercises.checking import OWNER, courses_name
 
 EVERY_FORM_AT_ONCE = reduce(str.format, FORMS)

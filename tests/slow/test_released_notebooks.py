@@ -9,7 +9,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_output
 
-from tests.course import ROOT, tags
+from tests.chapters import ROOT, tags
 
 RELEASES = ["8d0571b"]
 

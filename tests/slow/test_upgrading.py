@@ -8,9 +8,9 @@ import nbformat
 import pytest
 
 from classroom.marking import mark
+from tests.chapters import ROOT, tags
 from tests.clones import commit_course, editing, git, sources
-from tests.course import ROOT, tags
-from tests.test_exercises import namespace_after
+from tests.course.test_exercises import namespace_after
 
 RELEASE = "8d0571b"
 PAGE = (ROOT / "docs/your-work.md").read_text(encoding="utf-8")

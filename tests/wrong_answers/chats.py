@@ -3,7 +3,7 @@
 import torch
 
 from tutorial_code.minimal import Cache
-from tutorial_code.tokenising import common_length
+from tutorial_code.text.tokenising import common_length
 
 OPENING = "<|im_start|>assistant\n"
 

@@ -5,8 +5,8 @@ import math
 import torch
 
 from tutorial_code import minimal
-from tutorial_code.hf_bridge import choose_tokens, spread_rows
-from tutorial_code.models.adapter import Adapter
+from tutorial_code.hf.adapter import Adapter
+from tutorial_code.hf.loop import choose_tokens, spread_rows
 
 
 def is_stuck__looks_in_the_prompt(input_ids, scores, width):

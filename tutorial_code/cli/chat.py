@@ -7,11 +7,11 @@ from bisect import bisect_left
 from contextlib import closing, suppress
 from typing import Any
 
-from ..chats import chat_prompt
-from ..generation import stream
+from ..api import stream
 from ..models.ready import on_protocol
 from ..prompt_cache import PromptCache
-from ..trace import Trace
+from ..text.chats import chat_prompt
+from ..tools.trace import Trace
 from .output import OrderedOutput
 from .prompt_files import NOT_TEXT
 from .records import Messages

@@ -12,14 +12,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..beams import generate_beams
+from ..api import stream
 from ..checks import check_context
 from ..continuous import stream_continuous
-from ..generation import stream
+from ..decoding.beams import generate_beams
+from ..engine.results import Completion, Event
 from ..models.ready import on_protocol
-from ..prompts import chat_prompt, encode
-from ..results import Completion, Event
-from ..tokenising import longest_text
+from ..text.prompts import chat_prompt, encode
+from ..text.tokenising import longest_text
 from .output import OrderedOutput
 from .prompt_files import PromptFile
 from .records import Messages, OutputRows, PromptRecord

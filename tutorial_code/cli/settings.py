@@ -5,11 +5,11 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from ..constraints import Constraint
+from ..decoding.constraints import Constraint
 from ..models.loading import load
 from ..models.protocol import Model
-from ..prompts import Tokenizer
 from ..sampling import Sampling
+from ..text.prompts import Tokenizer
 from .arguments import FILTERS, PENALTIES
 from .terminal import say
 

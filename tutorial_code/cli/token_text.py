@@ -6,7 +6,7 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..stopping import BROKEN, new_text
-from ..tokenising import Tokenizer
+from ..text.tokenising import Tokenizer
 
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level BPE's letters
 _ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's name for a byte

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..cache import KVCache
+from ..engine.pages import PagedCache
 from ..grouped_cache import GroupedCache
-from ..paged_cache import PagedCache
 from .weights import Array
 
 # The columns of `Places.tokens`: the token's memory, where its row starts in `slots`, its position.

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..chats import turn_end_ids
 from ..checks import check_attention, warn
+from ..decoding.rules import read_rules
+from ..hf.adapter import Adapter
+from ..text.chats import turn_end_ids
 from . import lora
-from .adapter import Adapter
 from .attention import Attention, fused_attention
 from .checkpoint import WRAPPER_NAMES, Checkpoint, HeldWeights, Weights
 from .configs import read_config, require_fields, require_transformers, special_ids
@@ -23,7 +24,6 @@ from .linear import FORMATS
 from .llama import Llama
 from .packing import fast_linear, finish_packing, replace_layers
 from .protocol import UnsupportedError
-from .rules import read_rules
 
 _OURS: dict[str, type[Llama] | type[GPT2]] = {
     "llama": Llama,

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..hf.adapter import Adapter
+from ..hf.wrappers import unwrap
 from ..steps import Step
-from .adapter import Adapter
 from .fingerprint import Fingerprint, take_fingerprint
 from .overrides import call_with, without_dropout
 from .packable import Packable
 from .protocol import Cache, Window
-from .wrappers import unwrap
 
 
 def on_protocol(model: Any) -> "ReadyModel":

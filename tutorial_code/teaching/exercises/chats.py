@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...tokenising import common_length as longest_start
+from ...text.tokenising import common_length as longest_start
 from .briefly import expect
 from .checking import Attempt, Checks, WrongAnswer
 from .toys import ToyModel, V

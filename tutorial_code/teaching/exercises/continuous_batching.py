@@ -7,8 +7,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ... import minimal_engine
+from ...engine.pages import pages_needed
 from ...minimal_engine import Pool
-from ...paged_cache import pages_needed
 from . import briefly
 from .checking import Attempt, Checks
 from .engines import Engine, compare

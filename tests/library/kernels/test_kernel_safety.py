@@ -1,0 +1,210 @@
+"""No input reaches memory that is not its own, and no use of threads hangs the kernels."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import tiny
+import torch
+from kernel_models import all_logits
+
+from tutorial_code import KVCache, generate
+from tutorial_code.engine.pages import PagedCache, PagePool
+from tutorial_code.engine.runner import Runner
+from tutorial_code.kernels import model as kernels_model
+from tutorial_code.kernels import team
+from tutorial_code.steps import Step
+
+IDS = tiny.random_ids(40)
+
+
+@pytest.fixture
+def no_kernel_may_run(monkeypatch):
+    def start():
+        monkeypatch.setattr(team, "run", lambda *_: pytest.fail("a kernel was called"))
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("ids", "positions", "message"),
+    [
+        ([[tiny.VOCAB]], [[0]], "outside the vocabulary"),
+        ([[-1]], [[0]], "outside the vocabulary"),
+        ([[1.5]], [[0]], "must be an integer"),
+        ([[5]], [[1]], "would leave a hole"),
+        ([[5]], [[2**40]], "would leave a hole"),
+        ([[5, 5]], [[0, 2]], "positions that count up"),
+        ([[5, 5]], [[1, 0]], "positions that count up"),
+        ([[5] * 5], [[0, 1, 2, 3, 4]], "the cache is full"),
+        ([[5], [5]], [[0], [0]], r"must both be \[1, T\]"),
+        ([[5, 5]], [[0]], r"must both be \[1, T\]"),
+    ],
+)
+def test_bad_ids_and_positions(kernel_model, no_kernel_may_run, ids, positions, message):
+    model, cache = kernel_model(), KVCache(1, 4)
+    no_kernel_may_run()
+    with pytest.raises((ValueError, TypeError), match=message):
+        model(torch.tensor(ids), torch.tensor(positions), cache)
+    assert cache.lengths == [0]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda cache: cache.keys.update({1: cache.keys[1][:, :, :3].clone()}),
+        lambda cache: cache.values.update({0: cache.values[0].half()}),
+        lambda cache: cache.values.update({1: cache.values[1].to("meta")}),
+        lambda cache: cache.keys.update({0: torch.zeros(1).expand_as(cache.keys[0])}),
+        lambda cache: setattr(cache, "capacity", 100),
+        lambda cache: cache.lengths.append(0),
+    ],
+)
+def test_a_cache_whose_tensors_are_not_what_it_says(kernel_model, no_kernel_may_run, spoil):
+    model, cache = kernel_model(), KVCache(1, 4)
+    all_logits(model, IDS[:3], cache)
+    spoil(cache)
+    no_kernel_may_run()
+    with pytest.raises(ValueError, match="was it filled by another model"):
+        model.forward_unpadded(step(cache, [0], [range(3, 4)]))
+
+
+def step(cache, rows, spans):
+    return Step(sequences=[IDS] * len(rows), spans=spans, rows=rows, cache=cache, keep=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: step(KVCache(1, 4), [1], [range(1)]), "indices below 1"),
+        (lambda: step(KVCache(1, 4), [-1], [range(1)]), "indices below 1"),
+        (lambda: step(KVCache(2, 4), [0, 0], [range(1)] * 2), "only once"),
+        (lambda: step(KVCache(1, 99), [0], [range(50)]), "has 40 ids"),
+        (lambda: step(KVCache(1, 4), [0], [range(-2, -1)]), "would leave a hole"),
+        (lambda: step(Runner(tiny.Scripted([0])).new_cache([[5]], 4), [0], [range(5)]), "is full"),
+        (lambda: step(PagedCache(PagePool(2, 1), [[]], [0]), [0], [range(3)]), "pool is full"),
+        (lambda: step(PagedCache(PagePool(2, 1), [[1]], [0]), [0], [range(1)]), "has pages"),
+        (lambda: step(PagedCache(PagePool(2, 1), [[-1]], [0]), [0], [range(1)]), "has pages"),
+        (lambda: step(type("Own", (KVCache,), {})(1, 4), [0], [range(1)]), "but got a Own"),
+    ],
+)
+def test_bad_steps(kernel_model, no_kernel_may_run, make, message):
+    model = kernel_model()
+    no_kernel_may_run()
+    with pytest.raises(ValueError, match=message):
+        model.forward_unpadded(make())
+
+
+def test_a_pass_writes_only_its_own_slots(kernel_model):
+    cache = KVCache(3, 9, allocate=lambda like, shape: like.new_full(shape, torch.nan))
+    logits = kernel_model().forward_unpadded(step(cache, [1], [range(7)]))
+    assert logits.isfinite().all()  # so it read no other slot either
+    for tensor in (*cache.keys.values(), *cache.values.values()):
+        written = torch.zeros_like(tensor, dtype=torch.bool)
+        written[1, :, :7] = True
+        assert torch.equal(tensor.isfinite(), written)
+
+
+def test_two_callers_and_more_threads_than_cores(kernel_model):
+    model, prompts = kernel_model(), [tiny.random_ids(n, n) for n in range(1, 7)]
+    expected = [generate(model, [ids], max_new_tokens=8) for ids in prompts]
+
+    def call(ids):
+        torch.set_num_threads(4 * psutil.cpu_count())
+        return generate(model, [ids], max_new_tokens=8)
+
+    with ThreadPoolExecutor(2) as callers:
+        assert list(callers.map(call, prompts, timeout=60)) == expected
+
+
+def test_a_pass_ends_if_no_helper_comes(kernel_model, monkeypatch):
+    expected = all_logits(kernel_model(), IDS)
+    torch.set_num_threads(3)
+    monkeypatch.setattr(team.Helpers, "call", lambda *_: None)
+    assert torch.equal(all_logits(kernel_model(), IDS), expected)
+
+
+def assert_the_helpers_sleep():
+    def used():
+        helpers = {t.native_id for t in threading.enumerate() if t.name == "kernel helper"}
+        times = [t[1:] for t in psutil.Process().threads() if t.id in helpers]
+        assert times
+        return times
+
+    if sys.platform == "darwin":
+        pytest.skip("on macOS, psutil does not give the ids of threads")
+
+    time.sleep(0.1)
+    before = used()
+    time.sleep(0.3)
+    assert used() == before
+
+
+def test_idle_helpers_use_no_cpu(kernel_model):
+    torch.set_num_threads(3)
+    all_logits(kernel_model(), IDS)
+    assert_the_helpers_sleep()
+
+
+def test_ctrl_c_before_the_leader_starts_sends_the_helpers_home(kernel_model, monkeypatch):
+    model, cache, call = kernel_model(), KVCache(1, 40), team.Helpers.call
+
+    def interrupted(self, tasks):
+        call(self, tasks)
+        time.sleep(0.1)  # long enough for them to do the whole pass, if they dared
+        raise KeyboardInterrupt
+
+    torch.set_num_threads(3)
+    monkeypatch.setattr(team.Helpers, "call", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        all_logits(model, IDS, cache)
+    assert cache.lengths == [0] and not cache.keys[0].any()
+    assert_the_helpers_sleep()
+
+
+def test_ctrl_c_stops_a_long_pass_part_way_and_it_can_be_run_again(kernel_model, monkeypatch):
+    model, cache, run, calls = kernel_model(), KVCache(1, 40), team.run, []
+    expected = all_logits(model, IDS)
+
+    def counted(*arguments):
+        calls.append(run(*arguments))
+        if len(calls) == 5:
+            signal.raise_signal(signal.SIGINT)
+
+    torch.set_num_threads(2)
+    monkeypatch.setattr(kernels_model, "MOST_WORK", 50_000)
+    monkeypatch.setattr(team, "run", counted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            all_logits(model, IDS, cache)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert cache.lengths == [0] and not cache.keys[1].any()
+    assert torch.equal(all_logits(model, IDS, cache), expected)
+
+
+@pytest.mark.skipif(
+    sys.platform == "darwin" or not hasattr(os, "fork"),
+    reason="Windows cannot fork, and on macOS it is unsafe beside threads",
+)
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_generates(kernel_model):
+    model, prompts = kernel_model(), [IDS] * 600  # enough for torch to start its own threads
+    torch.set_num_threads(2)
+    expected = generate(model, prompts, max_new_tokens=2)
+
+    def in_child():
+        assert generate(model, prompts, max_new_tokens=2) == expected
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

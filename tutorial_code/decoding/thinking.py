@@ -1,0 +1,93 @@
+"""The `Reader`s behind `Constraint.after_thinking`: free text, a marker, and then the answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ..stopping import held_back
+from ..text.tokenising import Tokenizer
+from .processors import Reader
+
+# These take a pass over the vocabulary. By tokenizer, and then by its size, the model's and `end`.
+_MASKS: WeakKeyDictionary[Any, dict[tuple[int, int, str], list[Tensor]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """Reads anything until the text holds the marker, which is `end` without its last spaces.
+
+    It watches the text and not the ids, since a marker can be spelt in many ways.
+    """
+
+    end: str
+    budget: int  # the tokens that are left
+    answer: Reader
+    masks: list[Tensor]  # by how many characters of the marker the text ends with
+    text_of: Callable[[list[int]], str]
+    closings: list[list[int]]  # the ids that spell `end[n:]`, for each n
+    tail: tuple[int, ...] = ()  # the last ids, enough to hold the marker
+    begun: int = 0
+
+    def allowed(self) -> Tensor:
+        return self.masks[self.begun].clone()
+
+    def is_match(self) -> bool:
+        return False
+
+    def after(self, token_id: int) -> Reader:
+        marker, tail = self.end.rstrip(), (*self.tail[-len(self.end.encode()) :], token_id)
+        text = self.text_of(list(tail))
+        if marker in text:
+            return self.close(len(text) - text.index(marker))
+        begun = held_back(text, [marker])
+        if self.budget == 1:
+            return self.close(begun)
+        return replace(self, budget=self.budget - 1, tail=tail, begun=begun)
+
+    def close(self, written: int) -> Reader:
+        """Force the rest of `end`, of which so many characters are there already."""
+        reader = self.answer
+        for token_id in reversed(self.closings[min(written, len(self.end))]):
+            reader = Forced(token_id, reader, len(self.masks[0]))
+        return reader
+
+
+@dataclass(frozen=True)
+class Forced:
+    token_id: int
+    then: Reader
+    vocab_size: int
+
+    def allowed(self) -> Tensor:
+        return torch.arange(self.vocab_size, device="cpu") == self.token_id
+
+    def is_match(self) -> bool:
+        return False
+
+    def after(self, token_id: int) -> Reader:
+        return self.then
+
+
+def masks_for(
+    end: str, tokenizer: Tokenizer, vocab_size: int, text_of: Callable[[list[int]], str]
+) -> list[Tensor]:
+    """Any token with a text, unless it completes the marker and goes on with other than `end`."""
+    built, key = _MASKS.setdefault(tokenizer, {}), (len(tokenizer), vocab_size, end)
+    if key not in built:
+        marker, known = end.rstrip(), set(tokenizer.get_vocab().values())
+        pieces = [text_of([i]) if i in known else "" for i in range(vocab_size)]
+        masks = []
+        for begun in range(len(marker)):
+            texts = (marker[:begun] + piece for piece in pieces)
+            fits = [
+                marker not in text or end.startswith(text[text.index(marker) :]) for text in texts
+            ]
+            masks.append(
+                torch.tensor([all(both) for both in zip(fits, pieces, strict=True)], device="cpu")
+            )
+        built[key] = masks
+    return built[key]

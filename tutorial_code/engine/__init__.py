@@ -1,0 +1,1 @@
+"""The one loop: schedule, run, update. Start at `engine.py`."""

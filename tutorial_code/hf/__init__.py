@@ -1,0 +1,1 @@
+"""Our engine on transformers' models, and our loop inside its `generate`."""

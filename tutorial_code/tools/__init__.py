@@ -1,0 +1,1 @@
+"""Measuring and checking: `score`, `grade`, `Trace`, `check_model`, `check_batch_invariance`."""
