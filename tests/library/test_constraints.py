@@ -36,9 +36,9 @@ from tutorial_code import (
     generate_beams,
     generate_continuous,
     generate_speculative,
-    grammars,
     stream,
 )
+from tutorial_code.decoding import grammars
 from tutorial_code.decoding.regexes import portable
 
 seeded = settings(derandomize=True, database=None, max_examples=25, deadline=None)

@@ -20,11 +20,11 @@ from tutorial_code import (
     generate_continuous,
     generate_speculative,
     memory,
-    paged_cache,
     prefill,
     runner,
     score,
 )
+from tutorial_code.engine import pages as paged_cache
 from tutorial_code.engine.drafts import PairIndex, lookup_draft
 
 CPU, GIB = torch.device("cpu"), 2**30
