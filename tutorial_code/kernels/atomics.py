@@ -1,5 +1,8 @@
-"""Numbers that threads share. All that a thread wrote before it changed one of them can be read
-by any thread that has seen the change. As in `lanes.py`, the first argument is Numba's own."""
+"""Atomic operations on int64 counters that threads share, with acquire and release ordering.
+
+So a thread that sees a counter change also sees all that the other thread wrote before changing it.
+As in `lanes.py`, each function's first argument is Numba's own and is not passed.
+"""
 
 import sys
 from typing import Any
@@ -11,8 +14,8 @@ from numba.extending import intrinsic
 
 
 @intrinsic
-def peek(_: Any, array: Any, index: Any) -> Any:
-    """`array[index]` as it is now, and not as the compiler remembers it."""
+def atomic_load(_: Any, array: Any, index: Any) -> Any:
+    """Read `array[index]` from memory. The compiler could move a plain read out of a loop."""
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = _pointer(context, builder, signature, values)
@@ -22,30 +25,30 @@ def peek(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def count_up(_: Any, array: Any, index: Any) -> Any:
-    """`array[index] += 1`, with no count lost if two threads do it at once."""
-
-    def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer = _pointer(context, builder, signature, values)
-        builder.atomic_rmw("add", pointer, ir.IntType(64)(1), "acq_rel")
-
-    return types.void(array, types.intp), code
-
-
-@intrinsic
-def claim(_: Any, array: Any, index: Any, seen: Any) -> Any:
-    """Add 1 to `array[index]` if it is still `seen`. Of all who try, just one gets True."""
+def fetch_add(_: Any, array: Any, index: Any, amount: Any) -> Any:
+    """Add to `array[index]` and return its old value. No other thread can come in between."""
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer, old = _pointer(context, builder, signature, values), values[2]
-        swap = builder.cmpxchg(pointer, old, builder.add(old, old.type(1)), "acq_rel", "acquire")
-        return builder.extract_value(swap, 1)
+        pointer = _pointer(context, builder, signature, values)
+        return builder.atomic_rmw("add", pointer, values[2], "acq_rel")
 
-    return types.boolean(array, types.intp, types.int64), code
+    return types.int64(array, types.intp, types.int64), code
 
 
 @intrinsic
-def give_way(_: Any) -> Any:
+def compare_and_swap(_: Any, array: Any, index: Any, old: Any, new: Any) -> Any:
+    """Set `array[index]` to `new` if it is still `old`, and return whether it was."""
+
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = _pointer(context, builder, signature, values)
+        swap = builder.cmpxchg(pointer, values[2], values[3], "acq_rel", "acquire")
+        return builder.extract_value(swap, 1)
+
+    return types.boolean(array, types.intp, types.int64, types.int64), code
+
+
+@intrinsic
+def yield_thread(_: Any) -> Any:
     """Let another thread have this core, if one is waiting for it."""
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> None:

@@ -22,7 +22,7 @@ HAS_AVX512 = "+avx512f" in _features
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function for other kernels to call. Python cannot, so nothing unchecked gets in.
+    """Compile a function for other kernels to call. Python cannot call it, as it checks nothing.
 
     Numba compiles it anew for each set of argument types, and for each value of an argument that
     the caller gives as a constant.
@@ -30,10 +30,11 @@ def kernel(function: Function) -> Function:
     return njit(**OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
-def edition() -> str:
-    """All that decides the machine code and that Numba's cache on disk does not look at itself.
+def source_hash() -> str:
+    """A hash of every kernel's source, with the settings that change the machine code.
 
-    It looks at the CPU, but only at the one file that holds the outermost function.
+    Numba's cache on disk checks only the file that holds the outermost function, so without this
+    it would serve stale code after an edit to any other file.
     """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return f"{hashlib.sha256(sources).hexdigest()} {config.BOUNDSCHECK} {config.OPT}"
@@ -52,7 +53,7 @@ def cache_on_disk(function: Any) -> bool:
 class _CheckedFiles:
     """Numba's cache files, with a checksum, as damaged machine code would crash the process.
 
-    An entry also holds its key. After a failed write, the index may name the file of another.
+    An entry also holds its key, because after a failed write the index may name the wrong file.
     """
 
     def __init__(self, files: Any) -> None:
@@ -64,7 +65,7 @@ class _CheckedFiles:
             self._files.save(key, (hashlib.sha256(content).digest(), content))
 
     def load(self, key: Any) -> Any:
-        """None makes Numba compile, and save the result over whatever was damaged."""
+        """Returns None for a damaged entry, so that Numba compiles again and overwrites it."""
         try:
             checksum, content = self._files.load(key) or (None, b"")
             if checksum == hashlib.sha256(content).digest():

@@ -9,9 +9,9 @@ from . import plan
 from .attention import attend
 from .compiling import kernel
 from .lanes import LANES
-from .places import MEMORY, POSITION, ROW_START, Places
-from .product import multiply
-from .rowwise import add, copy, find_turns, gate, rms_norm, rotate, widen
+from .matmul import matmul
+from .rowwise import add, copy, gate, rms_norm, rope_cos_sin, rotate, widen
+from .slot_mapping import MEMORY, POSITION, ROW_START, SlotMapping
 from .weights import Array, Matrices
 
 
@@ -55,7 +55,9 @@ class Work(NamedTuple):
 
 
 @kernel
-def run_job(job: Array, thread: int, s: Sizes, w: Weights, work: Work, places: Places) -> None:
+def run_job(
+    job: Array, thread: int, s: Sizes, w: Weights, work: Work, mapping: SlotMapping
+) -> None:
     stage, layer = job[plan.STAGE], job[plan.LAYER]
     if stage == plan.QKV:
         linear(work.normed, w.qkv, work.qkv, job)
@@ -71,18 +73,18 @@ def run_job(job: Array, thread: int, s: Sizes, w: Weights, work: Work, places: P
         for n in range(job[plan.FIRST_TOKEN], job[plan.END_TOKEN]):
             if stage == plan.EMBED:
                 widen(w.embed[work.ids[n]], work.x[n])
-                position = places.tokens[n, POSITION]
-                find_turns(position, w.frequency, s.rope_gain, work.cos[n], work.sin[n])
+                position = mapping.tokens[n, POSITION]
+                rope_cos_sin(position, w.frequency, s.rope_gain, work.cos[n], work.sin[n])
             elif stage == plan.ATTENTION_NORM:
                 rms_norm(work.x[n], w.norms[2 * layer], s.C, s.eps, work.normed[n])
             elif stage == plan.STORE:
-                turn_heads(work.qkv[n], layer, s, w.head_norms, work.cos[n], work.sin[n])
-                store_keys(work.qkv[n], layer, s, places, n)
+                rotate_heads(work.qkv[n], layer, s, w.head_norms, work.cos[n], work.sin[n])
+                store_keys(work.qkv[n], layer, s, mapping, n)
             elif stage == plan.ATTEND:
                 head, window = job[plan.FIRST_PART], w.windows[layer]
-                keys, values = head_memory(places, n, layer, head)
-                start, position = places.tokens[n, ROW_START], places.tokens[n, POSITION]
-                seen = places.slots[start + max(position + 1 - window, 0) : start + position + 1]
+                keys, values = head_memory(mapping, n, layer, head)
+                start, length = mapping.tokens[n, ROW_START], mapping.tokens[n, POSITION] + 1
+                seen = mapping.slots[start + max(length - window, 0) : start + length]
                 width = s.H // s.Hkv * s.D
                 first, end = head * width, (head + 1) * width
                 q, y = work.qkv[n][first:end], work.attended[n][first:end]
@@ -106,11 +108,12 @@ def linear(x: Array, matrices: Matrices, y: Array, job: Array) -> None:
             add(bias, y[n][first * LANES :])
         else:
             copy(bias, y[n][first * LANES :])
-    multiply(x[rows], matrices.codes, matrices.steps, matrices.lows, layer, y[rows], first, end)
+    codes, scales, minimums, _ = matrices
+    matmul(x[rows], codes, scales, minimums, layer, y[rows], first, end)
 
 
 @kernel
-def turn_heads(qkv: Array, layer: int, s: Sizes, norms: Array, cos: Array, sin: Array) -> None:
+def rotate_heads(qkv: Array, layer: int, s: Sizes, norms: Array, cos: Array, sin: Array) -> None:
     """RoPE on one token's queries and keys, after Qwen3's norm of each head."""
     for h in range(s.H + s.Hkv):
         head = qkv[h * s.D : (h + 1) * s.D]
@@ -120,21 +123,21 @@ def turn_heads(qkv: Array, layer: int, s: Sizes, norms: Array, cos: Array, sin: 
 
 
 @kernel
-def store_keys(qkv: Array, layer: int, s: Sizes, places: Places, n: int) -> None:
-    slot = places.slots[places.tokens[n, ROW_START] + places.tokens[n, POSITION]]
+def store_keys(qkv: Array, layer: int, s: Sizes, mapping: SlotMapping, n: int) -> None:
+    slot = mapping.slots[mapping.tokens[n, ROW_START] + mapping.tokens[n, POSITION]]
     for head in range(s.Hkv):
-        keys, values = head_memory(places, n, layer, head)
+        keys, values = head_memory(mapping, n, layer, head)
         copy(qkv[(s.H + head) * s.D :][: s.D], keys[slot:])
         copy(qkv[(s.H + s.Hkv + head) * s.D :][: s.D], values[slot:])
 
 
-@njit(inline="always")  # pasted into its callers, as a kernel cannot return an array
-def head_memory(places: Places, n: int, layer: int, head: int) -> tuple[Array, Array]:
+@njit(inline="always")  # inlined, as a kernel cannot return an array
+def head_memory(mapping: SlotMapping, n: int, layer: int, head: int) -> tuple[Array, Array]:
     """The keys and the values of token n's cache, as flat arrays that start at this head."""
-    memory = places.tokens[n, MEMORY]
-    size, skip = places.sizes[memory], head * places.head_strides[memory]
-    keys = floats_at(places.addresses[memory, layer, 0], size)
-    values = floats_at(places.addresses[memory, layer, 1], size)
+    memory = mapping.tokens[n, MEMORY]
+    size, skip = mapping.sizes[memory], head * mapping.head_strides[memory]
+    keys = floats_at(mapping.addresses[memory, layer, 0], size)
+    values = floats_at(mapping.addresses[memory, layer, 1], size)
     return keys[skip:], values[skip:]
 
 

@@ -56,7 +56,7 @@ def splat(_: Any, number: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """16 neighbours, from `array[index]` on: of float32, of int8, or of bfloat16 held as uint16."""
+    """16 adjacent numbers from `array[index]` on: float32, int8, or bfloat16 held as uint16."""
     if array.dtype not in (types.float32, types.int8, types.uint16):
         raise TypeError(f"load takes an array of float32, int8 or uint16, got {array.dtype}")
 
@@ -88,7 +88,7 @@ def load_nibbles(_: Any, array: Any, index: Any, half: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """Write the lanes to 16 neighbours in a float32 array, from `array[index]` on."""
+    """Write the lanes to 16 adjacent numbers in a float32 array, from `array[index]` on."""
     if array.dtype != types.float32:
         raise TypeError(f"store takes an array of float32, got {array.dtype}")
 
@@ -139,7 +139,7 @@ def exp(_: Any, x: Any) -> Any:
         series = _FLOATS(1 / math.factorial(7))
         for power in reversed(range(7)):
             series = _call(builder, "fma", series, r, _FLOATS(1 / math.factorial(power)))
-        # n is in the last bits of `rounded`. In the exponent's place, with 127 added, it is 2^n.
+        # n is in the last bits of `rounded`. With 127 added, as a float's exponent, it is 2^n.
         exponent = builder.shl(builder.add(builder.bitcast(rounded, _INTS), _INTS(127)), _INTS(23))
         result = builder.fmul(series, builder.bitcast(exponent, _FLOATS))
         return builder.select(builder.fcmp_ordered("<", x, _FLOATS(-87.0)), _FLOATS(0.0), result)
@@ -217,7 +217,7 @@ def _pointer(context: Any, builder: Any, signature: Any, values: Any, count: int
     first = [context.cast(builder, *pair, types.intp) for pair in zip(parts, kinds, strict=True)]
     last = [*first[:-1], builder.add(first[-1], cgutils.intp_t(count - 1))]
     array, check = context.make_array(kind)(context, builder, array), context.enable_boundscheck
-    if kind.layout != "C":  # then only the array itself knows whether these are neighbours
+    if kind.layout != "C":  # then only the array itself knows whether the numbers are adjacent
         stride = builder.extract_value(array.strides, kind.ndim - 1)
         with cgutils.if_unlikely(builder, builder.icmp_signed("!=", stride, array.itemsize)):
             problem = ("lanes need an array whose last dimension is contiguous",)

@@ -14,17 +14,17 @@ from ..models.llama import Llama
 from ..models.packable import Packable, refuse_packed
 from ..models.protocol import UnsupportedError
 from ..steps import Step
-from . import team
+from . import thread_pool
 from .forward import Sizes, Work
 from .lanes import LANES
-from .places import find_places
 from .plan import cut, plan
 from .reading import Fetch, read_weights
-from .weights import Array, filled_up
+from .slot_mapping import map_slots
+from .weights import Array, round_up
 
 # Python sees a Ctrl-C only between two calls of the kernels. So a long pass takes several calls,
 # each with about this many multiplications for a thread, which is a fraction of a second.
-MOST_WORK = 10**10
+MAX_WORK = 10**10
 
 
 class Piece(NamedTuple):
@@ -53,18 +53,18 @@ class KernelLlama(Packable):
         eps, gain = float(self.config.rms_norm_eps), float(empty.rope.gain)
         self._sizes = Sizes(self.config.hidden_size, H, Hkv, D, eps, gain)
         self._weights = w = read_weights(empty, fetch, quantize)
-        self._products = w.qkv, w.out, w.gate_up, w.down, w.head
-        self._panels = tuple(matrices.codes.shape[1] for matrices in self._products)
+        self._matrices = w.qkv, w.out, w.gate_up, w.down, w.head
+        self._panels = tuple(matrices.codes.shape[1] for matrices in self._matrices)
         self._layers = len(empty.blocks)
         self.packed_weights = sum(map(torch.numel, empty.parameters())) - empty.embed.weight.numel()
 
-        places, _ = find_places(KVCache(1, 1), [0], [range(1)], self._layers, Hkv, D)
+        mapping, _ = map_slots(KVCache(1, 1), [0], [range(1)], self._layers, Hkv, D)
         jobs = plan(1, 1, 1, self._layers, Hkv, self._panels)
-        team.compile_for(jobs, self._sizes, w, self._new_work([0], [0], 1, 1), places)
+        thread_pool.compile_for(jobs, self._sizes, w, self._new_work([0], [0], 1, 1), mapping)
 
     def stored_weights(self) -> list[Array]:
-        """The linear layers' codes, steps and lows: what every pass has to read."""
-        parts = [part for m in self._products for part in (m.codes, m.steps, m.lows)]
+        """The linear layers' codes, scales and minimums: what every pass has to read."""
+        parts = [part for m in self._matrices for part in (m.codes, m.scales, m.minimums)]
         return [part for part in parts if part is not None]
 
     def forward_unpadded(self, step: Step) -> Tensor:
@@ -124,13 +124,13 @@ class KernelLlama(Packable):
         rows, spans = [piece.row for piece in pieces], [piece.span for piece in pieces]
         s, threads, longest = self._sizes, torch.get_num_threads(), max(span.stop for span in spans)
         ids = check_ids("ids", ids, self.vocab_size)
-        places, _keeps_memory_alive = find_places(cache, rows, spans, self._layers, s.Hkv, s.D)
+        mapping, _keeps_memory_alive = map_slots(cache, rows, spans, self._layers, s.Hkv, s.D)
 
         work = self._new_work(ids, kept, threads, longest)
         jobs = plan(len(ids), len(kept), threads, self._layers, s.Hkv, self._panels)
         per_token = self.packed_weights + 2 * self._layers * s.H * s.D * longest
-        for first, end in cut(len(jobs), 1 + len(ids) * per_token // (MOST_WORK * threads)):
-            team.run(jobs, first, end, threads, s, self._weights, work, places)
+        for first, end in cut(len(jobs), 1 + len(ids) * per_token // (MAX_WORK * threads)):
+            thread_pool.run(jobs, first, end, threads, s, self._weights, work, mapping)
 
         grown = {piece.row: piece.span.stop for piece in pieces}
         cache.lengths = [grown.get(row, length) for row, length in enumerate(cache.lengths)]
@@ -140,7 +140,7 @@ class KernelLlama(Packable):
         s = self._sizes
         qkv, C, gate_up, _, V = (panels * LANES for panels in self._panels)
 
-        def zeros(width: int) -> Array:  # the columns that only fill up a width must be 0
+        def zeros(width: int) -> Array:  # the columns that only pad a width must be 0
             return np.zeros((len(ids), width), np.float32)
 
         return Work(
@@ -151,9 +151,9 @@ class KernelLlama(Packable):
             x=zeros(C),
             normed=zeros(C),
             qkv=zeros(qkv),
-            attended=zeros(filled_up(s.H * s.D)),
+            attended=zeros(round_up(s.H * s.D)),
             gate_up=zeros(gate_up),
             gated=zeros(gate_up // 2),
             logits=np.empty((len(kept), V), np.float32),
-            scores=np.empty((threads, s.H // s.Hkv, filled_up(longest)), np.float32),
+            scores=np.empty((threads, s.H // s.Hkv, round_up(longest)), np.float32),
         )

@@ -2,7 +2,7 @@
 
 A pass is a series of stages, and each stage needs all that came before. The jobs of one stage do
 not need each other. A job is a range of tokens by a range of parts, where a part is a panel of a
-product, or a key/value head in attention. No sum is ever shared between two jobs.
+matmul, or a key/value head in attention. No sum is ever shared between two jobs.
 """
 
 from functools import lru_cache
@@ -10,7 +10,7 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from .product import MOST_PANELS
+from .matmul import MAX_PANELS
 from .weights import Array
 
 EMBED, ATTENTION_NORM, QKV, STORE, ATTEND, OUT, MLP_NORM, GATE_UP, GATE, DOWN, LAST_NORM, HEAD = (
@@ -19,7 +19,7 @@ EMBED, ATTENTION_NORM, QKV, STORE, ATTEND, OUT, MLP_NORM, GATE_UP, GATE, DOWN, L
 # A job's columns. WAITS_FOR is how many jobs must be done before it starts.
 STAGE, LAYER, FIRST_TOKEN, END_TOKEN, FIRST_PART, END_PART, WAITS_FOR = range(7)
 
-MOST_TOKENS = 96  # in a product's job, so that its inputs stay in the CPU's cache
+MAX_TOKENS = 96  # in a matmul's job, so that its inputs stay in the CPU's cache
 JOBS_PER_THREAD = 2
 
 
@@ -27,7 +27,7 @@ JOBS_PER_THREAD = 2
 def plan(
     tokens: int, kept: int, threads: int, layers: int, kv_heads: int, panels: tuple[int, ...]
 ) -> Array:
-    """The jobs [jobs, 7], in order. `kept` tokens need logits; `panels` is by product, in order."""
+    """The jobs [jobs, 7] in order. `kept` tokens need logits; `panels` has each matmul's count."""
     # Few large jobs read memory best. With more tokens, small ones keep a slow core from lagging.
     jobs = threads * min(JOBS_PER_THREAD * tokens, 8)
 
@@ -35,8 +35,8 @@ def plan(
         return [(*a, *b) for b, a in product(cut(parts, parts), cut(count, jobs))]
 
     def by_panel(count: int, panels: int) -> list[tuple[int, ...]]:
-        rows = cut(count, -(-count // MOST_TOKENS), multiple=6)
-        columns = cut(panels, -(-jobs // max(len(rows), 1)), multiple=MOST_PANELS)
+        rows = cut(count, -(-count // MAX_TOKENS), multiple=6)
+        columns = cut(panels, -(-jobs // max(len(rows), 1)), multiple=MAX_PANELS)
         return [(*a, *b) for a, b in product(rows, columns)]
 
     qkv, out, gate_up, down, head = panels
@@ -62,7 +62,7 @@ def plan(
 
 
 def cut(count: int, pieces: int, multiple: int = 1) -> list[tuple[int, int]]:
-    """At most so many ranges of about one size, which cover `count` and start at multiples."""
+    """Cut `range(count)` into at most `pieces` even parts that start at multiples of `multiple`."""
     units = -(-count // multiple)
     pieces = max(min(pieces, units), 1)
     edges = [min(units * i // pieces * multiple, count) for i in range(pieces + 1)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..models.llama import Llama
 from .forward import Weights
-from .weights import Matrices, as_array, empty_matrices, fill_up, filled_up, fits_in_16_bits, put
+from .weights import Matrices, as_array, empty_matrices, fits_in_16_bits, pad, put, round_up
 
 Fetch = Callable[[str], Tensor]  # a parameter of `Llama`, by its name, in float32
 BITS = {"int8": 8, "int4": 4}  # by the value of `load(quantize=)`
@@ -27,7 +27,7 @@ def read_weights(empty: Llama, fetch: Fetch, quantize: str | None) -> Weights:
     def weights(names: list[str]) -> Iterable[Tensor]:
         return (fetch(f"{name}.weight") for name in names)
 
-    embed = fill_up(fetch("embed.weight"))
+    embed = pad(fetch("embed.weight"))
     embed = embed.bfloat16() if fits_in_16_bits(embed) else embed
     if quantize:
         bits = BITS[quantize]
@@ -54,9 +54,9 @@ def _matrices(empty: Llama, fetch: Fetch, blocks: list[str], kind: str, bits: in
     """The linear layer of this kind from each of the blocks."""
     like = empty.get_submodule(blocks[0] + kind)
     outputs, inputs = like.get_parameter("weight").shape
-    # The gate is filled up by itself, so that `up` too starts at a multiple.
+    # The gate is padded by itself, so that `up` too starts at a multiple of 64.
     half = outputs // 2
-    gap = filled_up(half) - half if kind == "gate_up" else 0
+    gap = round_up(half) - half if kind == "gate_up" else 0
 
     def with_gap(rows: Tensor) -> Tensor:
         zeros = rows.new_zeros(gap, *rows.shape[1:])

@@ -30,7 +30,7 @@ def add(source: Array, target: Array) -> None:
 
 @kernel
 def rms_norm(x: Array, gain: Array, width: int, eps: float, y: Array) -> None:
-    """RMSNorm of the first `width` numbers of x. The result may take the place of x."""
+    """RMSNorm of the first `width` numbers of x. y may be x itself."""
     whole = width - width % LANES
     squares = splat(0)
     for i in range(0, whole, LANES):
@@ -46,9 +46,9 @@ def rms_norm(x: Array, gain: Array, width: int, eps: float, y: Array) -> None:
 
 
 @kernel
-def find_turns(position: int, frequency: Array, gain: float, cos: Array, sin: Array) -> None:
-    """RoPE's cosines and sines. torch's may differ in the last bit with a number's place in a
-    tensor, so they are worked out here. The angle is rounded to float32, as transformers does."""
+def rope_cos_sin(position: int, frequency: Array, gain: float, cos: Array, sin: Array) -> None:
+    """RoPE's cosines and sines. They are worked out here because torch's last bit depends on a
+    number's index in its tensor. The angle is rounded to float32, as in transformers."""
     for i in range(len(frequency)):
         angle = np.float64(np.float32(position) * frequency[i])
         cos[i], sin[i] = math.cos(angle) * gain, math.sin(angle) * gain

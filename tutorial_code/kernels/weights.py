@@ -1,4 +1,4 @@
-"""A linear layer's weights as the product reads them: in 32, 16, 8 or 4 bits (chapters 14 and 15).
+"""A linear layer's weights as the matmul reads them: in 32, 16, 8 or 4 bits (chapters 14 and 15).
 
 The M outputs are cut into panels of 16. A panel holds, for each of the K inputs in turn, that
 input's 16 weights. So one `load` fills the lanes, and a panel is read from start to end.
@@ -14,18 +14,18 @@ from torch import Tensor
 
 from .lanes import LANES
 
-GROUP = 32  # this many inputs of one output share a step, and in 4 bits also a lowest value
-MULTIPLE = 64  # every width is filled up with zeros to a multiple of this, so no loop has a rest
+GROUP = 32  # this many inputs of one output share a scale, and in 4 bits also a minimum
+MULTIPLE = 64  # every width is padded with zeros to a multiple of this, so no loop has a remainder
 
 Array = np.ndarray[Any, Any]
 
 
 class Matrices(NamedTuple):
-    """One matrix for each layer. A weight is code * step + low; floats have no step or low."""
+    """One matrix for each layer. A weight is code * scale + minimum, or for floats the code."""
 
     codes: Array  # [layers, M / 16, K, 16], or in 4 bits [layers, M / 16, K / 2, 16]
-    steps: Any  # [layers, M / 16, K / GROUP, 16] in bfloat16, or None
-    lows: Any  # the same, or None
+    scales: Any  # [layers, M / 16, K / GROUP, 16] in bfloat16, or None
+    minimums: Any  # the same, or None
     bias: Array  # [layers, M]
 
 
@@ -35,34 +35,34 @@ def to_panels(weight: Tensor) -> Tensor:
 
 
 def round_to_8_bits(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes from -127 to 127 for groups [..., GROUP], and each group's step [..., 1]."""
-    step = as_stored(groups.abs().amax(-1, keepdim=True) / 127).clamp(min=2**-100)
-    return (groups / step).round().clamp(-127, 127), step
+    """Codes from -127 to 127 for groups [..., GROUP], and each group's scale [..., 1]."""
+    scale = as_stored(groups.abs().amax(-1, keepdim=True) / 127).clamp(min=2**-100)
+    return (groups / scale).round().clamp(-127, 127), scale
 
 
-def nearest_codes(groups: Tensor, step: Tensor, low: Tensor) -> Tensor:
-    """For each weight, the code from 0 to 15 that brings code * step + low nearest to it."""
-    return ((groups - low) / step.clamp(min=2**-100)).round().clamp(0, 15)
+def nearest_codes(groups: Tensor, scale: Tensor, minimum: Tensor) -> Tensor:
+    """For each weight, the code from 0 to 15 that brings code * scale + minimum nearest to it."""
+    return ((groups - minimum) / scale.clamp(min=2**-100)).round().clamp(0, 15)
 
 
 def fit_line(groups: Tensor, codes: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """The step and the low that, with these codes, leave the least weighted squared error."""
+    """The scale and minimum that, with these codes, leave the least weighted squared error."""
     share = importance / importance.sum(-1, keepdim=True)
     mean_code, mean = (share * codes).sum(-1, keepdim=True), (share * groups).sum(-1, keepdim=True)
     spread = share * (codes - mean_code)
     variance = (spread * (codes - mean_code)).sum(-1, keepdim=True)
-    step = (spread * (groups - mean)).sum(-1, keepdim=True) / variance.clamp(min=1e-12)
-    return step, mean - step * mean_code
+    scale = (spread * (groups - mean)).sum(-1, keepdim=True) / variance.clamp(min=1e-12)
+    return scale, mean - scale * mean_code
 
 
 def round_to_4_bits(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, steps and lows. Start from each group's range, then fit codes and line in turn."""
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    step = (high - low) / 15
+    """Codes, scales and minimums. From each group's range, fit the line and codes in turn."""
+    minimum, maximum = groups.aminmax(dim=-1, keepdim=True)
+    scale = (maximum - minimum) / 15
     for _ in range(3):
-        step, low = fit_line(groups, nearest_codes(groups, step, low), importance)
-    step, low = as_stored(step), as_stored(low)
-    return nearest_codes(groups, step, low), step, low
+        scale, minimum = fit_line(groups, nearest_codes(groups, scale, minimum), importance)
+    scale, minimum = as_stored(scale), as_stored(minimum)
+    return nearest_codes(groups, scale, minimum), scale, minimum
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 
 def as_stored(values: Tensor) -> Tensor:
-    """Rounded to the 16 bits in which a step or a low is kept."""
+    """Rounded to bfloat16, in which scales and minimums are stored."""
     return values.bfloat16().float()
 
 
@@ -82,7 +82,7 @@ def fits_in_16_bits(weight: Tensor) -> bool:
 
 
 def encode(weight: Tensor, bits: int, gain: Tensor) -> list[Array]:
-    """The codes of a filled-up weight [M, K], then any steps and lows, each as panels.
+    """The codes of a padded weight [M, K], then any scales and minimums, each as panels.
 
     `gain` [K] is that of the norm before this layer. An input that it makes larger does more harm
     through a wrong weight, so its weights count for more.
@@ -91,43 +91,47 @@ def encode(weight: Tensor, bits: int, gain: Tensor) -> list[Array]:
     if bits == 4:
         importance = gain.square().view(-1, GROUP)
         importance = importance + 1e-6 * importance.amax(-1, keepdim=True) + 1e-30
-        codes, step, low = round_to_4_bits(groups, importance)
-        parts = [pack_nibbles(codes.flatten(1)), step[..., 0].bfloat16(), low[..., 0].bfloat16()]
+        codes, scale, minimum = round_to_4_bits(groups, importance)
+        parts = [
+            pack_nibbles(codes.flatten(1)),
+            scale[..., 0].bfloat16(),
+            minimum[..., 0].bfloat16(),
+        ]
     elif bits == 8:
-        codes, step = round_to_8_bits(groups)
-        parts = [codes.flatten(1).to(torch.int8), step[..., 0].bfloat16()]
+        codes, scale = round_to_8_bits(groups)
+        parts = [codes.flatten(1).to(torch.int8), scale[..., 0].bfloat16()]
     else:
         parts = [weight.bfloat16() if bits == 16 else weight]
     return [as_array(to_panels(part)) for part in parts]
 
 
 def empty_matrices(layers: int, outputs: int, inputs: int, bits: int) -> Matrices:
-    M, K = filled_up(outputs), filled_up(inputs)
+    M, K = round_up(outputs), round_up(inputs)
     dtype = {32: np.float32, 16: np.uint16, 8: np.int8, 4: np.uint8}[bits]
     by_group = layers, M // LANES, K // GROUP, LANES
     return Matrices(
         codes=aligned_zeros((layers, M // LANES, K // 2 if bits == 4 else K, LANES), dtype),
-        steps=aligned_zeros(by_group, np.uint16) if bits <= 8 else None,
-        lows=aligned_zeros(by_group, np.uint16) if bits == 4 else None,
+        scales=aligned_zeros(by_group, np.uint16) if bits <= 8 else None,
+        minimums=aligned_zeros(by_group, np.uint16) if bits == 4 else None,
         bias=aligned_zeros((layers, M), np.float32),
     )
 
 
 def put(matrices: Matrices, layer: int, weight: Tensor, bits: int, gain: Tensor) -> None:
     """Encode one layer's weight [M, K], in slabs, so that the float32 copies stay small."""
-    slab, gain = 16 * LANES, fill_up(gain)
+    slab, gain = 16 * LANES, pad(gain)
     for first in range(0, len(weight), slab):
-        rows = fill_up(weight[first : first + slab])
+        rows = pad(weight[first : first + slab])
         rows = F.pad(rows, (0, 0, 0, -len(rows) % LANES))
         for store, panels in zip(matrices, encode(rows, bits, gain), strict=False):
             store[layer, first // LANES :][: len(panels)] = panels
 
 
-def filled_up(width: int) -> int:
+def round_up(width: int) -> int:
     return -(-width // MULTIPLE) * MULTIPLE
 
 
-def fill_up(values: Tensor) -> Tensor:
+def pad(values: Tensor) -> Tensor:
     return F.pad(values, (0, -values.shape[-1] % MULTIPLE))
 
 

@@ -68,7 +68,7 @@ def test_the_kernels_import_where_nothing_can_be_written():
         import numba, tutorial_code
         # This is how Numba tries a folder. Permissions would not stop root.
         with mock.patch("tempfile.TemporaryFile", side_effect=PermissionError):
-            from tutorial_code.kernels.team import take_jobs
+            from tutorial_code.kernels.thread_pool import take_jobs
         print(take_jobs.stats.cache_path)
     """
     root = Path(__file__).parents[3]

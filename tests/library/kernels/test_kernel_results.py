@@ -66,25 +66,25 @@ def decoded(matrices, layer):
         return by_output(panels).view(torch.bfloat16).float().repeat_interleave(32, 1)
 
     codes = by_output(matrices.codes)
-    if matrices.lows is None:
-        return codes * for_each_weight(matrices.steps)
+    if matrices.minimums is None:
+        return codes * for_each_weight(matrices.scales)
     codes = torch.stack([codes % 16, codes // 16], -1).flatten(1)
-    return codes * for_each_weight(matrices.steps) + for_each_weight(matrices.lows)
+    return codes * for_each_weight(matrices.scales) + for_each_weight(matrices.minimums)
 
 
-@pytest.mark.parametrize(("bits", "most_error"), [(8, 0.007), (4, 0.09)])
+@pytest.mark.parametrize(("bits", "max_error"), [(8, 0.007), (4, 0.09)])
 @pytest.mark.parametrize("shape", SHAPES)
 @torch.no_grad()
 def test_a_quantised_model_is_the_model_of_its_rounded_weights(
-    kernel_model, shape, bits, most_error
+    kernel_model, shape, bits, max_error
 ):
     model, reference = kernel_model(shape, bits), hf_model(shape)
     stored = model._weights
 
-    def replace(layers, rows, most_error):
+    def replace(layers, rows, max_error):
         for layer in layers:
             M, K = layer.weight.shape
-            assert (rows[:M, :K] - layer.weight).norm() < most_error * layer.weight.norm()
+            assert (rows[:M, :K] - layer.weight).norm() < max_error * layer.weight.norm()
             layer.weight.copy_(rows[:M, :K])
             rows = rows[M:]
 
@@ -92,33 +92,35 @@ def test_a_quantised_model_is_the_model_of_its_rounded_weights(
     for number, block in enumerate(reference.model.layers):
         a, mlp = block.self_attn, block.mlp
         gate, up = decoded(stored.gate_up, number).chunk(2)
-        replace([a.q_proj, a.k_proj, a.v_proj], decoded(stored.qkv, number), most_error)
-        replace([a.o_proj], decoded(stored.out, number), most_error)
-        replace([mlp.gate_proj], gate, most_error)
-        replace([mlp.up_proj], up, most_error)
-        replace([mlp.down_proj], decoded(stored.down, number), most_error)
+        replace([a.q_proj, a.k_proj, a.v_proj], decoded(stored.qkv, number), max_error)
+        replace([a.o_proj], decoded(stored.out, number), max_error)
+        replace([mlp.gate_proj], gate, max_error)
+        replace([mlp.up_proj], up, max_error)
+        replace([mlp.down_proj], decoded(stored.down, number), max_error)
     assert_close_to(reference, model)
 
 
 @pytest.mark.parametrize("value", [0.0, 0.375, -3e-30, 2.0**100])
 def test_a_group_of_equal_weights_survives(value):
     groups = torch.full((1, 32), value)
-    codes, step = weights.round_to_8_bits(groups)
-    torch.testing.assert_close(codes * step, groups, rtol=0.01, atol=1e-30)
-    codes, step, low = weights.round_to_4_bits(groups, torch.ones(32))
-    torch.testing.assert_close(codes * step + low, groups, rtol=0.01, atol=0)
+    codes, scale = weights.round_to_8_bits(groups)
+    torch.testing.assert_close(codes * scale, groups, rtol=0.01, atol=1e-30)
+    codes, scale, minimum = weights.round_to_4_bits(groups, torch.ones(32))
+    torch.testing.assert_close(codes * scale + minimum, groups, rtol=0.01, atol=0)
 
 
 def test_four_bits_take_most_care_of_the_weights_that_matter():
     groups = torch.randn(2000, 32, generator=torch.Generator().manual_seed(0))
 
     def errors(importance):
-        codes, step, low = weights.round_to_4_bits(groups, importance)
-        return (codes * step + low - groups).square().mean(0)
+        codes, scale, minimum = weights.round_to_4_bits(groups, importance)
+        return (codes * scale + minimum - groups).square().mean(0)
 
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    step = (high - low) / 15
-    by_range = (weights.nearest_codes(groups, step, low) * step + low - groups).square().mean()
+    minimum, maximum = groups.aminmax(dim=-1, keepdim=True)
+    scale = (maximum - minimum) / 15
+    by_range = (
+        (weights.nearest_codes(groups, scale, minimum) * scale + minimum - groups).square().mean()
+    )
     even, uneven = errors(torch.ones(32)), errors(torch.tensor([100.0] + [1.0] * 31))
     assert even.mean() < 0.93 * by_range and uneven[0] < even[0] / 4
 

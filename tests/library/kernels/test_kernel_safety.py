@@ -18,7 +18,7 @@ from tutorial_code import KVCache, generate
 from tutorial_code.engine.pages import PagedCache, PagePool
 from tutorial_code.engine.runner import Runner
 from tutorial_code.kernels import model as kernels_model
-from tutorial_code.kernels import team
+from tutorial_code.kernels import thread_pool
 from tutorial_code.steps import Step
 
 IDS = tiny.random_ids(40)
@@ -27,7 +27,7 @@ IDS = tiny.random_ids(40)
 @pytest.fixture
 def no_kernel_may_run(monkeypatch):
     def start():
-        monkeypatch.setattr(team, "run", lambda *_: pytest.fail("a kernel was called"))
+        monkeypatch.setattr(thread_pool, "run", lambda *_: pytest.fail("a kernel was called"))
 
     return start
 
@@ -123,17 +123,17 @@ def test_two_callers_and_more_threads_than_cores(kernel_model):
         assert list(callers.map(call, prompts, timeout=60)) == expected
 
 
-def test_a_pass_ends_if_no_helper_comes(kernel_model, monkeypatch):
+def test_a_pass_ends_if_no_worker_comes(kernel_model, monkeypatch):
     expected = all_logits(kernel_model(), IDS)
     torch.set_num_threads(3)
-    monkeypatch.setattr(team.Helpers, "call", lambda *_: None)
+    monkeypatch.setattr(thread_pool.ThreadPool, "submit", lambda *_: None)
     assert torch.equal(all_logits(kernel_model(), IDS), expected)
 
 
-def assert_the_helpers_sleep():
+def assert_the_workers_sleep():
     def used():
-        helpers = {t.native_id for t in threading.enumerate() if t.name == "kernel helper"}
-        times = [t[1:] for t in psutil.Process().threads() if t.id in helpers]
+        workers = {t.native_id for t in threading.enumerate() if t.name == "kernel worker"}
+        times = [t[1:] for t in psutil.Process().threads() if t.id in workers]
         assert times
         return times
 
@@ -146,30 +146,30 @@ def assert_the_helpers_sleep():
     assert used() == before
 
 
-def test_idle_helpers_use_no_cpu(kernel_model):
+def test_idle_workers_use_no_cpu(kernel_model):
     torch.set_num_threads(3)
     all_logits(kernel_model(), IDS)
-    assert_the_helpers_sleep()
+    assert_the_workers_sleep()
 
 
-def test_ctrl_c_before_the_leader_starts_sends_the_helpers_home(kernel_model, monkeypatch):
-    model, cache, call = kernel_model(), KVCache(1, 40), team.Helpers.call
+def test_ctrl_c_before_the_caller_starts_lets_the_workers_return(kernel_model, monkeypatch):
+    model, cache, submit = kernel_model(), KVCache(1, 40), thread_pool.ThreadPool.submit
 
     def interrupted(self, tasks):
-        call(self, tasks)
-        time.sleep(0.1)  # long enough for them to do the whole pass, if they dared
+        submit(self, tasks)
+        time.sleep(0.1)  # long enough for them to do the whole pass, if they did not wait
         raise KeyboardInterrupt
 
     torch.set_num_threads(3)
-    monkeypatch.setattr(team.Helpers, "call", interrupted)
+    monkeypatch.setattr(thread_pool.ThreadPool, "submit", interrupted)
     with pytest.raises(KeyboardInterrupt):
         all_logits(model, IDS, cache)
     assert cache.lengths == [0] and not cache.keys[0].any()
-    assert_the_helpers_sleep()
+    assert_the_workers_sleep()
 
 
 def test_ctrl_c_stops_a_long_pass_part_way_and_it_can_be_run_again(kernel_model, monkeypatch):
-    model, cache, run, calls = kernel_model(), KVCache(1, 40), team.run, []
+    model, cache, run, calls = kernel_model(), KVCache(1, 40), thread_pool.run, []
     expected = all_logits(model, IDS)
 
     def counted(*arguments):
@@ -178,8 +178,8 @@ def test_ctrl_c_stops_a_long_pass_part_way_and_it_can_be_run_again(kernel_model,
             signal.raise_signal(signal.SIGINT)
 
     torch.set_num_threads(2)
-    monkeypatch.setattr(kernels_model, "MOST_WORK", 50_000)
-    monkeypatch.setattr(team, "run", counted)
+    monkeypatch.setattr(kernels_model, "MAX_WORK", 50_000)
+    monkeypatch.setattr(thread_pool, "run", counted)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -1,4 +1,7 @@
-"""Where a pass's keys and values lie. The kernels check no index, so it is all checked here."""
+"""The slot mapping: where in a cache's memory each token's keys and values lie.
+
+The kernels check no index, so everything is checked here.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +15,12 @@ from ..engine.pages import PagedCache
 from ..grouped_cache import GroupedCache
 from .weights import Array
 
-# The columns of `Places.tokens`: the token's memory, where its row starts in `slots`, its position.
+# The columns of `tokens`: the token's memory, where its row starts in `slots`, and its position.
 MEMORY, ROW_START, POSITION = range(3)
 
 
-class Places(NamedTuple):
-    """A memory is one `KVCache` or one pool of pages. Sizes and places count float32s."""
+class SlotMapping(NamedTuple):
+    """A memory is one `KVCache` or one pool of pages. Sizes and slots count float32s."""
 
     tokens: Array  # [N, 3]
     slots: Array  # for each row in turn, for each position: where its first head's key is
@@ -33,9 +36,9 @@ class Memory(NamedTuple):
     head_stride: int
 
 
-def find_places(
+def map_slots(
     cache: Any, rows: Sequence[int], spans: Sequence[range], layers: int, Hkv: int, D: int
-) -> tuple[Places, list[Memory]]:
+) -> tuple[SlotMapping, list[Memory]]:
     """Make room for these positions of these rows. The rows' lengths stay as they are."""
     if type(cache) not in (KVCache, GroupedCache, PagedCache):
         raise ValueError(
@@ -53,7 +56,7 @@ def find_places(
             )
         homes.append(_make_room(cache, row, span.stop))
 
-    # Only now, since making room for one row may move the memory of another.
+    # Addresses are read only now, since making room for one row may move the memory of another.
     numbers = {holder: n for n, holder in enumerate(dict.fromkeys(holder for holder, _ in homes))}
     memories = [_memory(holder, layers, Hkv, D) for holder in numbers]
     tokens, slots, row_start = [], [], 0
@@ -61,14 +64,14 @@ def find_places(
         slots.append(_slots(holder, index, span.stop, Hkv, D))
         tokens += [(numbers[holder], row_start, position) for position in span]
         row_start += span.stop
-    places = Places(
+    mapping = SlotMapping(
         tokens=np.array(tokens, np.int64),
         slots=np.concatenate(slots),
         addresses=np.array([m.addresses for m in memories], np.uintp).reshape(-1, layers, 2),
         sizes=np.array([memory.size for memory in memories], np.int64),
         head_strides=np.array([memory.head_stride for memory in memories], np.int64),
     )
-    return places, memories
+    return mapping, memories
 
 
 def _make_room(cache: Any, row: int, length: int) -> tuple[KVCache | PagedCache, int]:

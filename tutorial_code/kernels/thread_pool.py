@@ -1,0 +1,141 @@
+"""The thread pool that runs the jobs of a pass.
+
+The calling thread and the pool's workers each take the next job as soon as the stages before it
+are done. The caller waits only for jobs that were taken, so the pass also ends if the workers are
+late or busy with another caller's pass. Between passes the workers sleep.
+
+These are plain Python threads, and the kernels release the GIL. Numba's own
+`parallel=True` would bring a second OpenMP beside torch's, which crashes on macOS.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, typeof
+from numba.core import event
+
+from .atomics import atomic_load, compare_and_swap, fetch_add, yield_thread
+from .compiling import OPTIONS, cache_on_disk, source_hash
+from .forward import Sizes, Weights, Work, run_job
+from .plan import WAITS_FOR
+from .slot_mapping import SlotMapping
+from .weights import Array
+
+# The counters that a pass's threads share: the next job to take, how many jobs are done, and
+# whether the caller has started. They lie apart so that each has a CPU cache line of its own.
+NEXT, DONE, CALLER_STARTED = 0, 16, 32
+MAX_SPINS = 2000  # how often a thread finds no job ready before it yields its core
+NOTICE = "Compiling the kernels for this CPU. It takes some seconds, and the result is kept."
+NOTICE_IF_NOT_KEPT = (
+    "Compiling the kernels for this CPU. It takes some seconds. To keep the result, "
+    "set NUMBA_CACHE_DIR to a folder that can be written."
+)
+
+
+def _take_jobs(source_hash: str) -> Any:
+    def take_jobs(
+        thread: int,
+        counters: Array,
+        jobs: Array,
+        s: Sizes,
+        w: Weights,
+        work: Work,
+        mapping: SlotMapping,
+    ) -> None:
+        """Runs jobs until none is left. Thread 0 is the caller, and stays until all are done.
+
+        No job starts before the caller is here. If a Ctrl-C stopped it on the way, the workers
+        would otherwise write to memory that it no longer keeps alive.
+        """
+        source_hash  # noqa: B018 (this makes it part of the key to Numba's cache)
+        if thread == 0:
+            fetch_add(counters, CALLER_STARTED, 1)
+        spins = 0
+        while atomic_load(counters, NEXT if thread else DONE) < len(jobs):
+            number = atomic_load(counters, NEXT)
+            if (
+                number < len(jobs)
+                and atomic_load(counters, DONE) >= jobs[number, WAITS_FOR]
+                and atomic_load(counters, CALLER_STARTED)
+                and compare_and_swap(counters, NEXT, number, number + 1)
+            ):
+                run_job(jobs[number], thread, s, w, work, mapping)
+                fetch_add(counters, DONE, 1)
+                spins = 0
+            elif spins < MAX_SPINS:
+                spins += 1
+            else:
+                yield_thread()
+
+    return njit(**OPTIONS, nogil=True, no_cfunc_wrapper=True)(take_jobs)
+
+
+take_jobs = _take_jobs(source_hash())
+_is_kept = cache_on_disk(take_jobs)
+
+
+def run(jobs: Array, first: int, end: int, threads: int, *arguments: Any) -> None:
+    """Do `jobs[first:end]`. Ctrl-C takes effect before the first of them, or after the last."""
+    counters = np.zeros(CALLER_STARTED + 1, np.int64)
+    counters[NEXT] = counters[DONE] = first
+    tasks = [partial(take_jobs, t, counters, jobs[:end], *arguments) for t in range(threads)]
+    try:
+        _pool.submit(tasks[1:])
+        tasks[0]()
+    finally:
+        # After a Ctrl-C the workers may still wait for the caller. With no job left, they return.
+        counters[NEXT] = end
+
+
+class ThreadPool:
+    def __init__(self) -> None:
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, tasks: Sequence[Callable[[], None]]) -> None:
+        for _ in range(len(tasks) - len(self._threads)):
+            thread = threading.Thread(target=self._serve, name="kernel worker", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        for task in tasks:
+            self._tasks.put(task)
+
+    def _serve(self) -> None:
+        while True:
+            self._tasks.get()()
+
+
+def _after_fork() -> None:
+    """A forked child has none of its parent's threads, and torch would wait for its own forever."""
+    global _pool
+    _pool = ThreadPool()
+    torch.set_num_threads(1)
+
+
+_pool = ThreadPool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Notice(event.Listener):
+    """Explains the wait when compiling starts. Code that is read from disk starts no event."""
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"] is take_jobs:
+            print(NOTICE if _is_kept else NOTICE_IF_NOT_KEPT, file=sys.stderr, flush=True)
+
+    def on_end(self, ended: Any) -> None: ...
+
+
+def compile_for(jobs: Array, *arguments: Any) -> None:
+    """Have the machine code ready for arguments of these types."""
+    signature = tuple(map(typeof, (0, np.zeros(1, np.int64), jobs, *arguments)))
+    with event.install_listener("numba:compile", _Notice()):
+        take_jobs.compile(signature)
