@@ -1,4 +1,4 @@
-"""Checks and warnings, shared by the loops. Each error names the argument and its value."""
+"""Checks and warnings, shared by the whole library. Each error names the argument and its value."""
 
 import inspect
 import reprlib
@@ -6,6 +6,10 @@ import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
+
+import torch
+
+from . import memory
 
 
 def check_int(name: str, value: Any, minimum: int) -> int:
@@ -38,6 +42,19 @@ def check_context(name: str, prompt_tokens: int, new_tokens: int, context_length
         raise ValueError(
             f"{name}: {prompt_tokens} prompt tokens and {new_tokens} new tokens do not fit in "
             f"the model's context of {context_length}"
+        )
+
+
+def check_memory(
+    what: str, nbytes: int, device: torch.device, advice: str = "ask for fewer rows or fewer tokens"
+) -> None:
+    if nbytes < 2**26:  # not worth asking
+        return
+    available = memory.available_memory(device)
+    if available is not None and nbytes > available:
+        raise MemoryError(
+            f"{what} needs {nbytes / 2**30:,.1f} GiB of memory, but {device} has "
+            f"{max(available, 0) / 2**30:,.1f} GiB available: {advice}"
         )
 
 

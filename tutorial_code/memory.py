@@ -1,4 +1,4 @@
-"""A check that something fits in memory. Linux would grant it anyway, and then kill the process."""
+"""How much memory is free. Linux would grant more than that, and then kill the process."""
 
 import os
 from collections.abc import Iterator
@@ -16,23 +16,7 @@ _GROUP_FILES = (
 )
 
 
-def check_memory(
-    what: str,
-    nbytes: int,
-    device: torch.device,
-    advice: str = "ask for fewer rows or fewer tokens",
-) -> None:
-    if nbytes < 2**26:  # not worth asking
-        return
-    available = _available(device)
-    if available is not None and nbytes > available:
-        raise MemoryError(
-            f"{what} needs {nbytes / 2**30:,.1f} GiB of memory, but {device} has "
-            f"{max(available, 0) / 2**30:,.1f} GiB available: {advice}"
-        )
-
-
-def _available(device: torch.device) -> int | None:
+def available_memory(device: torch.device) -> int | None:
     if device.type == "cuda":
         # Other programs may share the card. What torch has reserved and does not use is ours.
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,4 +1,4 @@
-"""A call's options: checked once, and then handed out as one frozen record for each row."""
+"""A call's options: checked once, and then handed out as one frozen record for each prompt."""
 
 import reprlib
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..checks import check_context, check_ids, check_int
+from ..checks import check_context, check_ids, check_int, check_memory, warn
 from ..decoding.processors import (
     AnyConstraint,
     BoundConstraint,
@@ -18,11 +18,11 @@ from ..decoding.processors import (
     as_row_processor,
 )
 from ..decoding.rules import read_rules, rule_processors
-from ..memory import check_memory
-from ..models.ready import ReadyModel
+from ..reuse.prefix import Prefix
 from ..sampling import Sampling, noise_key
 from ..text.chats import turn_end_ids
-from ..text.prompts import Tokenizer
+from ..text.prompts import Prompt, Tokenizer, encode
+from .runner import ModelRunner
 
 Samplings = Sampling | Sequence[Sampling | None] | None
 Limits = int | Sequence[int | None] | None
@@ -34,31 +34,36 @@ _ROW_BYTES = 1000  # the least that a row and its completion take
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowOptions:
-    """All that one row needs to know. Nothing in it refers to the call or to another row."""
+class RequestOptions:
+    """All that one request needs to know. Nothing in it refers to another request."""
 
     max_new_tokens: int
     open_ended: bool  # the caller gave None, so `max_new_tokens` is the room in the context
     min_new_tokens: int
     sampling: Sampling
-    seed: int  # where the row's random numbers start
+    seed: int  # where the request's random numbers start
     top_logprobs: int
     processors: tuple[RowProcessor, ...]
     constraint: BoundConstraint | None  # it is also the last of `processors`
     stop_ids: Mapping[int, int | str]  # an id that ends the row -> the `stop_reason` to report
     stop_strings: tuple[str, ...]
     decode: Callable[[list[int]], str] | None  # None if there is no tokenizer
+    n: int
+    prefix: Prefix | None  # of one row, which holds the start of the prompt
+    use_cache: bool
+    window: int | None
+    sinks: int
 
 
 class Options:
-    """The arguments that every loop takes, which `generate` describes.
+    """The arguments of `generate` that belong to its prompts, and not to the engine.
 
     `count` is the number of prompts, or None if they come from an iterator.
     """
 
     def __init__(
         self,
-        model: ReadyModel,
+        model: ModelRunner,
         count: int | None,
         *,
         tokenizer: Tokenizer = None,
@@ -71,13 +76,24 @@ class Options:
         stop: Stops = (),
         ignore_eos: bool = False,
         skip_special_tokens: bool = True,
+        prefix: Prefix | None = None,
         logits_processors: Processors = (),
         constraint: Constraints = None,
+        window: int | None = None,
+        sinks: int | Sequence[int] = 4,
+        use_cache: bool = True,
         **unknown: object,
     ) -> None:
         if unknown:
-            raise TypeError(f"this loop takes no argument {min(unknown)!r}")
-        self.tokenizer, self._context_length = tokenizer, model.context_length
+            raise TypeError(f"this call takes no argument {min(unknown)!r}")
+        self.model, self.tokenizer, self.prefix = model, tokenizer, prefix
+        self._use_cache, self._has_warned = use_cache, False
+        self._sinks = _PerPrompt("sinks", sinks, _check_length)
+        self._window = _check_window(model, window, self._sinks, use_cache, prefix)
+        # With a window, no query sees further than that, so the context sets no limit.
+        self.context_length = sys.maxsize if self._window else model.context_length
+        if not isinstance(prefix, Prefix | None):
+            raise TypeError(f"prefix must come from prefill, got a {type(prefix).__name__}")
         self._max_new_tokens = _PerPrompt("max_new_tokens", max_new_tokens, _check_limit)
         self._min_new_tokens = _PerPrompt("min_new_tokens", min_new_tokens, _check_length)
         self._sampling = _PerPrompt(
@@ -95,8 +111,11 @@ class Options:
                 f"top_logprobs={top_logprobs} is more than the vocabulary of {model.vocab_size}"
             )
 
-        eos_ids, self._rules = model.eos_ids, model.generation_rules
-        if model.is_plain_transformers:  # `load` has done these two things for its own models
+        eos_ids = [] if model.model.eos_ids is None else list(model.model.eos_ids)
+        self._rules = getattr(model.model, "generation_rules", {})
+        is_plain_transformers = model.owner is not model.model
+        if is_plain_transformers and not hasattr(model.model, "generation_rules"):
+            # `load` has done these two things for its own models.
             eos_ids = eos_ids + turn_end_ids(tokenizer)
             self._rules = read_rules(getattr(model.owner.generation_config, "__dict__", {}))
         eos_ids = [] if ignore_eos else [i for i in eos_ids if 0 <= i < model.vocab_size]
@@ -118,14 +137,22 @@ class Options:
             )
 
     def check_count(self, count: int) -> None:
-        lengths = self._max_new_tokens, self._min_new_tokens
+        if self.prefix is not None:
+            self.prefix.check_count(count)
+        lengths = self._max_new_tokens, self._min_new_tokens, self._sinks
         for option in (*lengths, self._sampling, self._processors, self._stops, self._constraints):
             if option.is_list and len(option.values) != count:
                 raise ValueError(
                     f"{option.name} has {len(option.values)} values for {count} prompts"
                 )
 
-    def of_prompt(self, index: int, prompt_ids: Sequence[int]) -> RowOptions:
+    def encode(self, index: int, prompt: Prompt) -> list[int]:
+        """A prompt's ids, with its row of the prefix in front if there is a prefix."""
+        if self.prefix is not None:
+            return self.prefix.continued(index, prompt, self.model, self.tokenizer)
+        return encode(f"prompt {index}", prompt, self.model, self.tokenizer, self.context_length)
+
+    def of_prompt(self, index: int, prompt_ids: Sequence[int]) -> RequestOptions:
         """The record for one prompt. Ask in order, as an unseeded row draws its seed here."""
         most, least = self._max_new_tokens.of_prompt(index), self._min_new_tokens.of_prompt(index)
         stop_strings, special_stops = self._stops.of_prompt(index)
@@ -138,15 +165,19 @@ class Options:
             )
         if open_ended := most is None:
             can_stop = self._stop_ids or stop_strings or constraint
-            if self._context_length >= sys.maxsize and not can_stop:
+            if self.context_length >= sys.maxsize and not can_stop:
                 raise ValueError(
                     f"prompt {index}: with max_new_tokens=None nothing would end it, as there is "
                     "no stop id or stop string, and the model's context has no limit"
                 )
-            most = max(self._context_length - len(prompt_ids), least)
+            most = max(self.context_length - len(prompt_ids), least)
         if least > most:
             raise ValueError(f"min_new_tokens={least} is above max_new_tokens={most}")
-        check_context(f"prompt {index}", len(prompt_ids), most, self._context_length)
+        check_context(f"prompt {index}", len(prompt_ids), most, self.context_length)
+        reason = self.model.why_no_cache(len(prompt_ids) + most - 1)
+        if reason and self._use_cache and not self._has_warned:
+            warn(f"{reason}, so it runs one row at a time and uncached, which is slow")
+            self._has_warned = True
         sampling = self._sampling.of_prompt(index) or GREEDY
         if sampling.temperature <= 0:
             seed = 0
@@ -159,7 +190,7 @@ class Options:
             eos_ids = [] if constraint else self._eos_ids
             rules = rule_processors(self._rules, list(prompt_ids), most, eos_ids, self._device)
             processors += tuple(map(as_row_processor, rules))
-        return RowOptions(
+        return RequestOptions(
             max_new_tokens=most,
             open_ended=open_ended,
             min_new_tokens=least,
@@ -171,6 +202,11 @@ class Options:
             stop_ids={**special_stops, **self._stop_ids} if special_stops else self._stop_ids,
             stop_strings=stop_strings,
             decode=self._decode,
+            n=self.n,
+            prefix=self.prefix and self.prefix.select([index % len(self.prefix)]),
+            use_cache=self._use_cache and not reason,
+            window=self._window,
+            sinks=self._sinks.of_prompt(index) if self._window else 0,
         )
 
 
@@ -206,6 +242,31 @@ _check_length = partial(check_int, minimum=0)
 
 def _check_limit(name: str, value: Any) -> int | None:
     return None if value is None else _check_length(name, value)
+
+
+def _check_window(
+    model: ModelRunner, window: Any, sinks: _PerPrompt, use_cache: bool, prefix: Prefix | None
+) -> int | None:
+    if window is None:
+        if sinks.is_list or sinks.values != [4]:
+            given = sinks.values if sinks.is_list else sinks.values[0]
+            raise ValueError(f"sinks={given!r} needs a window")
+        return None
+    if not hasattr(model.model, "check_window"):
+        raise ValueError(
+            "window needs our own model of the Llama family, as `load` gives for Llama, "
+            f"SmolLM2, Mistral, Qwen2 and Qwen3, but got a {type(model.owner).__name__}"
+        )
+    model.model.check_window()
+    if check_int("window", window, 1) + max(sinks.values, default=0) > model.context_length:
+        raise ValueError(
+            f"window={window} and sinks={max(sinks.values, default=0)} together do not fit in the "
+            f"model's context of {model.context_length}"
+        )
+    if prefix is not None or not use_cache:
+        other = "use_cache=False" if prefix is None else "prefix"
+        raise ValueError(f"window cannot be used with {other}")
+    return int(window)
 
 
 def _check_sampling(vocab_size: int, name: str, value: Any) -> Sampling | None:

@@ -1,25 +1,25 @@
-"""One row of a generation: the tokens that it has so far, and the rules that end it.
+"""One request: the tokens that it has so far, and the rules that end it.
 
-Every loop uses it. A row never sees another, which is why its result cannot depend on its batch.
+A request never sees another, which is why its result cannot depend on its batch.
 """
 
-from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..results import Completion, Event, FinishReason
 from ..sampling import noise_key
 from ..stopping import RowText
-from .options import Options, RowOptions
-from .results import Completion, Event
+from .batch import Seq
+from .options import RequestOptions
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A row's next token, as `choosing.py` chose it."""
+    """A request's next token, as the sampler chose it."""
 
     token_id: int
     logprob: float  # under the model's own logits
@@ -27,89 +27,81 @@ class Choice:
     top_logprobs: dict[int, float] = field(default_factory=dict)
 
 
-class Row:
-    """One prompt on its way to a `Completion`. `index` is its number, and never changes."""
+class Request(Seq):
+    """One prompt on its way to a `Completion`. With `n`, several have the same `request_id`."""
 
-    def __init__(self, index: int, prompt_ids: list[int], options: RowOptions) -> None:
-        self.index, self.prompt_ids, self.options = index, prompt_ids, options
-        self.prompt_number = index  # with `n`, several rows have the same
-        self.ids = list(prompt_ids)  # the prompt and then the new tokens: what the model reads
-        self.token_ids: list[int] = []  # the new tokens alone
+    def __init__(self, prompt_ids: list[int], options: RequestOptions, number: int = 0) -> None:
+        super().__init__(list(prompt_ids), request_id=number, row=number * options.n)
+        self.use_cache, self.window, self.sinks = options.use_cache, options.window, options.sinks
+        self.cacheable = self.use_cache and self.window is None
+        self.prompt_ids, self.options = prompt_ids, options
+        self.token_ids: list[int] = []  # the new tokens; `ids` is the prompt and then these
         self.max_length = len(prompt_ids) + options.max_new_tokens
-        self.finished = options.max_new_tokens == 0
+        self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None  # once this is set, the sampler ends the request
+        self.proposers: list[Any] = []  # of draft tokens, as in `drafts.py`
         self.states = [processor.start(list(prompt_ids)) for processor in options.processors]
         self._history: tuple[Tensor, Tensor] | None = None
         self._choices: list[Choice] = []
         self._stop_reason: int | str | None = None
-        self._cancelled = self._invalid = False
         self._text: RowText | None = None
         if options.constraint and options.constraint.is_stuck(self.states[-1]):
             raise ValueError(
-                f"row {index}: no token is left to choose, as the constraint's text would have to "
-                f"go on after one of the stop ids {list(options.stop_ids)}"
+                f"row {self.row}: no token is left to choose, as the constraint's text would have "
+                f"to go on after one of the stop ids {list(options.stop_ids)}"
             )
         if options.decode is not None:
             before = options.constraint.text_start if options.constraint else prompt_ids
             self._text = RowText(options.decode, before, options.stop_strings)
 
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
     def append(self, choice: Choice) -> Event:
-        """Record the next token, and see whether it ends the row."""
-        token_id, options = choice.token_id, self.options
+        """Record the next token, and see whether it ends the request. Stop rules go here."""
+        token_id, options, constraint = choice.token_id, self.options, self.options.constraint
         self.ids.append(token_id)
         self.token_ids.append(token_id)
         self._choices.append(choice)
 
-        # The ids are judged before the text, since a row that ends gives up its held-back text.
+        # The ids are judged before the text, since a request that ends releases its held-back text.
         may_stop = len(self.token_ids) > options.min_new_tokens
-        self._stop_reason = self._reason_to_stop() if may_stop else None
-        self.finished = self._stop_reason is not None or len(self.ids) == self.max_length
+        if may_stop:
+            is_last = constraint and constraint.is_last(self.states[-1], token_id)
+            self._stop_reason = "constraint" if is_last else options.stop_ids.get(token_id)
+        reason: FinishReason | None = "length" if len(self.ids) == self.max_length else None
         shown = None if token_id in options.stop_ids else token_id
-        if constraint := options.constraint:
-            if not constraint.is_match(self.states[-1]):
-                shown = token_id  # even a stop id, as the match needs it
-            if self._stop_reason is not None:
-                matched = self.token_ids[:-1] if shown is None else self.token_ids
-                self._invalid = not constraint.is_valid(matched)
+        if constraint and not constraint.is_match(self.states[-1]):
+            shown = token_id  # even a stop id, as the match needs it
+        if self._stop_reason is not None:
+            matched = self.token_ids[:-1] if shown is None else self.token_ids
+            reason = "invalid" if constraint and not constraint.is_valid(matched) else "stop"
 
         piece = None
         if self._text is not None:
-            piece = self._text.add(shown, may_stop=may_stop, last=self.finished)
+            piece = self._text.add(shown, may_stop=may_stop, last=reason is not None)
             if self._text.stop_found is not None:
-                self.finished, self._stop_reason = True, self._text.stop_found
+                reason, self._stop_reason = "stop", self._text.stop_found
 
-        if not self.finished:
+        if reason is None:
             pairs = zip(options.processors, self.states, strict=True)
             self.states = [processor.advance(state, token_id) for processor, state in pairs]
             if constraint and constraint.is_stuck(self.states[-1]):
-                self.finished = self._invalid = True
+                reason = "invalid"
+        self.finish_reason = reason
         return self._event(choice, piece)
 
-    def _reason_to_stop(self) -> int | str | None:
-        """Why the newest token, `self._choices[-1]`, ends this row, or None if it does not.
+    def end(self, reason: FinishReason) -> Event:
+        """Finish with no new token. This last event has whatever text was held back."""
+        self.finish_reason = reason
+        piece = None if self._text is None else self._text.add(None, may_stop=False, last=True)
+        return self._event(None, piece)
 
-        A new stop rule goes here, and into `has_stop_rule` below.
-        """
-        token_id, constraint = self.token_ids[-1], self.options.constraint
-        if constraint and constraint.is_last(self.states[-1], token_id):
-            return "constraint"
-        return self.options.stop_ids.get(token_id)
-
-    def forced_ids(self, limit: int) -> list[int]:
-        """The next ids, as far as the row's constraint leaves no choice and another will follow."""
-        if self.finished or not (constraint := self.options.constraint):
-            return []
-        limit = min(limit, self.max_length - len(self.ids) - 1)
-        return constraint.forced_ids(self.states[-1], limit)
-
-    @property
-    def min_length(self) -> int:
-        """A length that the row is sure to reach, to refuse at once a job that cannot fit."""
-        # A rule that is missing here could get a job refused, though its rows would end early.
-        options = self.options
-        has_stop_rule = options.stop_ids or options.stop_strings or options.constraint
-        if has_stop_rule:
-            return len(self.prompt_ids) + options.min_new_tokens
-        return self.max_length
+    def max_draft_tokens(self) -> int:
+        """How many the next step may verify. The bonus token that follows them needs room too."""
+        most = max((proposer.max_tokens(self) for proposer in self.proposers), default=0)
+        return max(min(most, self.max_length - len(self.ids) - 1), 0)
 
     def history(self) -> tuple[Tensor, Tensor]:
         """The prompt's ids and the new ones as tensors, with no need to convert them all again."""
@@ -117,66 +109,44 @@ class Row:
         self._history = prompt, torch.cat([new, new.new_tensor(self.token_ids[len(new) :])])
         return self._history
 
-    def empty_event(self) -> Event:
-        """The only event of a row that asked for no tokens."""
-        return self._event(None, None if self._text is None else "")
+    def fork(self) -> "Request":
+        """A request with the same past, which goes on by itself. It has no pages yet."""
+        child = copy(self)  # the two share the processors' states, which nothing ever changes
+        child.prompt_ids, child.ids = list(self.prompt_ids), list(self.ids)
+        child.token_ids, child._choices = list(self.token_ids), list(self._choices)
+        child.num_computed_tokens, child.page_table = 0, []
+        child.page_hashes = list(self.page_hashes)
+        child._text = None if self._text is None else self._text.fork()
+        return child
 
-    def cancel(self) -> Event:
-        """End the row where it stands. Its last event has whatever text was held back."""
-        self.finished = self._cancelled = True
-        piece = None if self._text is None else self._text.add(None, may_stop=False, last=True)
-        return self._event(None, piece)
-
-    def fork(self, index: int) -> "Row":
-        """A row with the same past, which goes on by itself."""
-        twin = copy(self)  # the two share the processors' states, which nothing ever changes
-        twin.index, twin.prompt_ids = index, list(self.prompt_ids)
-        twin.ids, twin.token_ids = list(self.ids), list(self.token_ids)
-        twin._choices = list(self._choices)
-        twin._text = None if self._text is None else self._text.fork()
-        return twin
+    def samples(self) -> list["Request"]:
+        """This request and its forks, `n` in all, which differ in their seeds."""
+        forks = [self.fork() for _ in range(1, self.options.n)]
+        for sample, fork in enumerate(forks, start=1):
+            fork.row += sample
+            fork.options = replace(self.options, seed=noise_key(self.options.seed, "sample", sample))
+        return [self, *forks]
 
     def _event(self, choice: Choice | None, piece: str | None) -> Event:
         completion, wants_top = None, self.options.top_logprobs > 0
-        if self.finished:
-            reason: Literal["length", "stop", "invalid"]
-            reason = "length" if self._stop_reason is None else "stop"
-            reason = "invalid" if self._invalid else reason
+        if self.finish_reason is not None:
             completion = Completion(
                 prompt_ids=self.prompt_ids,
                 token_ids=self.token_ids,
                 logprobs=[choice.logprob for choice in self._choices],
                 sampled_logprobs=[choice.sampled_logprob for choice in self._choices],
                 text=None if self._text is None else "".join(self._text.pieces),
-                finish_reason="cancelled" if self._cancelled else reason,
+                finish_reason=self.finish_reason,
                 stop_reason=self._stop_reason,
                 top_logprobs=[each.top_logprobs for each in self._choices] if wants_top else None,
+                error=self.error,
             )
-        if choice is None:
-            return Event(row=self.index, token_id=None, text=piece, completion=completion)
         return Event(
-            row=self.index,
-            token_id=choice.token_id,
+            request=self.request_id,
+            row=self.row,
+            token_id=choice.token_id if choice else None,
             text=piece,
             completion=completion,
-            logprob=choice.logprob,
-            top_logprobs=dict(choice.top_logprobs) if wants_top else None,
+            logprob=choice.logprob if choice else None,
+            top_logprobs=dict(choice.top_logprobs) if choice and wants_top else None,
         )
-
-
-def rows_of_prompt(number: int, prompt_ids: list[int], options: Options) -> list[Row]:
-    """A prompt's `n` rows, which differ in their seeds. The first is the row that n=1 gives."""
-    first = Row(number * options.n, prompt_ids, options.of_prompt(number, prompt_ids))
-    first.prompt_number = number
-    rows = [first]
-    for sample in range(1, options.n):
-        rows.append(twin := first.fork(first.index + sample))
-        twin.options = replace(first.options, seed=noise_key(first.options.seed, "sample", sample))
-    return rows
-
-
-def length_limit(rows: Sequence[Row]) -> int | None:
-    """The most tokens that any of these rows may come to hold; None if one has no limit set."""
-    if any(row.options.open_ended for row in rows):
-        return None
-    return max((row.max_length for row in rows), default=0)

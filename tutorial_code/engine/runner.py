@@ -1,201 +1,301 @@
-"""Between a loop and its model: makes the loop's cache, and turns its steps into forward passes."""
+"""The model runner: turns a step's work into forward passes, and calls the model.
 
+A step is one pass on a model that takes a flat list of tokens. Any other needs a rectangle, so
+this is the one place that pads, and that runs rows apart if their pads would cost more than a pass.
+"""
+
+import itertools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..cache import BaseCache, KVCache, zeros
-from ..checks import check_context, check_ids, check_int, warn
-from ..grouped_cache import GroupedCache
-from ..memory import check_memory
-from ..models.protocol import Window
-from ..models.ready import on_protocol
-from ..reuse import KeyStore, Reuse
-from ..steps import Step, like_sized
+from .. import memory
+from ..checks import check_int, warn
+from ..hf.adapter import Adapter, wrap_model
+from ..models.overrides import call_with, without_dropout
+from ..models.packable import Packable
+from ..models.protocol import Cache
 from ..tools.trace import Recorder, Trace
-from .request import Row, length_limit
+from .batch import ForwardPass, Seq, Step, Work
+from .kv_cache import KVPool, PagedCache, Rectangle
+from .pages import PageManager
 
-_IGNORES_CACHE = "the model never calls cache.update, so it runs uncached"
-T = TypeVar("T")
+IGNORES_CACHE = "the model never calls cache.update, so it runs uncached"
+_CURRENT: ContextVar[tuple["ModelRunner", list[Work]]] = ContextVar("current pass")
 
 
-class Runner:
-    """Serves one call of a loop, and remembers nothing beyond that call."""
+def current_pass() -> ForwardPass | None:
+    """For a hook: which rows and positions the pass that is under way holds. None outside one."""
+    if (current := _CURRENT.get(None)) is None:
+        return None
+    runner, work = current
+    runner.tells_rows_apart = True
+    seqs = [each.seq for each in work]
+    return ForwardPass([s.request_id for s in seqs], [s.row for s in seqs], [w.span for w in work])
+
+
+class ModelRunner:
+    """A model that fits `models/protocol.py`, or one of transformers', and its KV cache."""
 
     def __init__(
         self,
         model: Any,
+        pages: PageManager | None = None,
         *,
         prefill_chunk: int = 512,
-        use_cache: bool = True,
-        split_rows: bool = True,
-        prompt_cache: KeyStore | None = None,
         trace: Trace | None = None,
     ) -> None:
-        self.model = on_protocol(model)
-        self.chunk = check_int("prefill_chunk", prefill_chunk, 1)
-        self.use_cache = use_cache and self.model.no_cache_reason is None
-        self.recorder = Recorder(trace, self.model.device)
-        self.reuse = Reuse(prompt_cache, self.model, self.recorder)
-        if self.reuse.is_on:
-            self.require_cache("prompt_cache")
-            if not use_cache:
-                raise ValueError("prompt_cache cannot be used with use_cache=False")
-        self._split_rows = split_rows  # whether unlike rows may run in separate passes
-        self._model_ignores_cache = False  # only its first pass can show that it does
-        self.window: Window | None = None
-        self.most_keys = sys.maxsize  # that a row's cache will hold
+        self.model = model = model if isinstance(model, Packable) else wrap_model(model)
+        self.owner = model.hf_model if isinstance(model, Adapter) else model  # the caller's object
+        self._module = model if isinstance(model, nn.Module) else nn.Module()
+        self._parts = list(self._module.modules())
+        first = next(self._tensors(), torch.empty(0, device="cpu"))
+        self.device, self.in_float16 = first.device, first.dtype == torch.float16
 
-    def use_window(self, window: int | None, sinks: Any, *, has_prefix: bool) -> None:
-        """Take `generate`'s arguments of these names. With no window, this does nothing."""
-        if window is None:
-            if not isinstance(sinks, int) or sinks != 4:
-                raise ValueError(f"sinks={sinks!r} needs a window")
-            return
-        self.window = self.model.with_window(window, sinks)
-        self.most_keys = self.window.most_keys
-        if has_prefix or self.reuse.is_on or not self.use_cache:
-            other = "prompt_cache" if self.reuse.is_on else "use_cache=False"
-            raise ValueError(f"window cannot be used with {'prefix' if has_prefix else other}")
+        # What the model declares. `protocol.py` describes the optional ones.
+        self.vocab_size: int = model.vocab_size
+        self.context_length: int = model.context_length
+        self.bos_id: int | None = model.bos_id
+        self.is_ours = isinstance(model, Packable)  # so it is known to leave pads out
+        self.runs_unpadded = hasattr(model, "forward_unpadded")
+        self.packed_weights: int = getattr(model, "packed_weights", 0)
+        self._no_cache_reason: str | None = getattr(model, "no_cache_reason", None)
+        per_token = 0 if self._no_cache_reason else getattr(model, "cache_bytes_per_token", 0)
 
-    def batches(self, rows: list[T], keep: int = 1, least: int = 16) -> list[list[T]]:
-        """All of the rows, unless they are so many that they had better run in turns."""
-        size = max(self.model.most_rows // keep, least) if self._split_rows else max(len(rows), 1)
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
+        self.pages = pages or PageManager()
+        self.pool = KVPool(self.pages, per_token, self.device)
+        self.prefill_chunk = check_int("prefill_chunk", prefill_chunk, 1)
+        self.recorder = None if trace is None else Recorder(trace, self.device)
+        self.splits_rows = True  # if not, every pass has every row, in the order given
+        self.tells_rows_apart = False  # a hook has asked which rows a pass holds
+        self.num_passes = 0
+        self._ignores_cache = False  # a module may, and only its first pass can show it
+        self._rectangles: list[Rectangle] = []
+        # A pass reads every weight, and on a CPU that takes about as long as the arithmetic for 16
+        # tokens. A GPU gets through far more. Its factor is an estimate, and was not measured.
+        self._device_factor = 1 if self.device.type == "cpu" else 32
+        # Larger batches and passes than these gain no speed, and only take memory.
+        self.max_rows = min(max(2**24 // self.vocab_size, 64), 1024) * self._device_factor
+        self.max_tokens = 8192 * self._device_factor
 
-    def cache_for(self, rows: Sequence[Row]) -> GroupedCache:
-        """An empty cache for these rows: `new_cache`'s, unless the call has a window."""
-        if self.window:
-            numbers = [row.prompt_number for row in rows]
-            return self.window.new_cache(numbers, self.check_memory, self.allocate)
-        return self.new_cache([row.ids for row in rows], length_limit(rows))
+    def run(self, work: Sequence[Work]) -> list[Tensor]:
+        """Run each span, and store its keys. Returns each one's logits, [num_logits, V]."""
+        with self.timing("cache"):
+            capacity = self.pool.capacity
+            self.pool.sync()
+        spare, self._rectangles = self._rectangles if self.pool.capacity == capacity else [], []
+        passes = [chunk for group in self._groups(work) for chunk in self._chunks(group)]
+        found: dict[Seq, list[Tensor]] = {each.seq: [] for each in work}
+        for rows in passes:
+            with self.timing("prefill" if any(each.is_prefill for each in rows) else "decode"):
+                if (logits := self._run_pass(rows, spare)) is None:
+                    return self.run(work)
+            for each, own in zip(rows, logits, strict=True):
+                own = own[len(own) - each.num_logits :]
+                # A model may return the same tensor from its next pass.
+                found[each.seq].append(own.clone() if len(passes) > 1 else own)
+        none = [torch.empty(0, self.vocab_size, device=self.device)]
+        return [own[0] if len(own) == 1 else torch.cat(own or none) for own in found.values()]
 
-    def new_cache(self, sequences: Sequence[Sequence[int]], limit: int | None) -> GroupedCache:
-        """An empty cache with room for these sequences, which may grow to `limit` tokens each."""
-        if limit is None:
-            limit = self.model.context_length
-        else:
-            self.check_memory(limit)  # if not even one row fits, say so now and not hours from now
-        lengths = [len(ids) for ids in sequences]
-        # Rows of about the same cost share a `KVCache`. Each step reads all of a row's keys, so its
-        # cost follows from its length. It is counted in calls of the model.
-        costs = [length / self.model.call_cost_in_keys for length in lengths]
-        groups = like_sized(costs if self._split_rows else [0] * len(costs))
-        return GroupedCache(groups, lengths, limit, self.check_memory, self.allocate)
-
-    def feed(
-        self,
-        sequences: Sequence[Sequence[int]],
-        cache: BaseCache,
-        keep: int = 1,
-        *,
-        trace_as_prefill: bool = False,
-        together: bool = False,
-    ) -> Tensor:
-        """Run what the cache lacks of each sequence. Returns the last logits, [B, keep, V].
-
-        Usually this comes to one `self.model.forward(step)`, in `models/ready.py`. The rest is for
-        rows of unlike lengths, which are split, and for long prompts, which go in chunks.
-
-        Args:
-            keep: how many of each row's last positions need logits.
-            trace_as_prefill: changes only how a trace counts this step.
-            together: run this step in one pass, however long it is and however many pads it takes.
-        """
-        model, step = self.model, Step.plan(sequences, cache if self.use_cache else None, keep)
-        parts = [step]
-        if self._split_rows and not together and not model.runs_unpadded:
-            parts = list(step.split(model.call_cost_in_tokens, model.call_cost_in_keys))
-
-        check_memory("a step's logits", 8 * len(sequences) * keep * model.vocab_size, model.device)
-        tokens = sum(map(len, step.spans))
-        self.reuse.has_unchecked_keys = True
-        with self.recorder.prefill(tokens) if trace_as_prefill else nullcontext():
-            if parts == [step] and step.width >= keep:  # the usual case: nothing was split
-                return self._chunk_by_chunk(step, whole=together)
-            return self._in_parts(self._chunk_by_chunk, parts, step)
-
-    def _chunk_by_chunk(self, step: Step, *, whole: bool = False) -> Tensor:
-        """Logits for the last `keep` columns, or for all if there are fewer. Usually one pass."""
-        if step.cache is None or self._model_ignores_cache:
-            return self._whole_texts(step)
-        logits, before = [], list(step.cache.lengths)
-        size = self.chunk
-        if self._split_rows:  # with many rows, shorter chunks keep a pass's memory bounded
-            size = min(size, max(self.model.most_tokens // len(step.rows), 16))
-        for chunk in [step] if whole else step.chunks(size):
-            logits.append(self.model.forward(chunk))
-            if step.cache.lengths == before:
-                warn(_IGNORES_CACHE)
-                self._model_ignores_cache = True
-                return self._whole_texts(step)
-        keep = min(step.keep, step.width)
-        return logits[0] if len(logits) == 1 else torch.cat(logits, 1)[:, -keep:]
-
-    def _whole_texts(self, step: Step) -> Tensor:
-        """With no cache to carry one chunk to the next, all of each text runs in one pass."""
-        whole = Step.plan(step.sequences, None, min(step.keep, max(map(len, step.sequences))))
-        parts = list(whole.unpadded_parts())
-        if self.model.is_ours or len(parts) == 1:
-            return self.model.forward(whole)
-        # A module that has no use for the cache may have none for the positions that mark pads.
-        return self._in_parts(self.model.forward, parts, whole)
-
-    def _in_parts(self, run: Callable[[Step], Tensor], parts: list[Step], whole: Step) -> Tensor:
-        """Run each part by itself, and put its logits back at its rows' places."""
-        shape = len(whole.rows), whole.keep, self.model.vocab_size
-        logits = torch.zeros(shape, dtype=torch.float32, device=self.model.device)
-        for part in parts:
-            if part.width > 0:
-                found = run(part)
-                logits[part.rows, -found.shape[1] :] = found.to(logits)
+    def feed(self, work: Sequence[Work]) -> list[Tensor]:
+        """`run`, for a client with no scheduler: allocates the pages, and marks them computed."""
+        for each in work:
+            self.pages.allocate(each.seq, each.span.stop)
+        logits = self.run(work)
+        for each, own in zip(work, logits, strict=True):
+            each.seq.num_computed_tokens = each.span.stop
+            self.check_overflow(own)
+        if self.recorder:
+            self.recorder.count_prefill(work)
         return logits
 
-    def require_cache(self, feature: str, tokens: int = 0) -> None:
-        """`tokens` is the most that the model will read of any row, here and below."""
-        if reason := self.model.why_no_cache(tokens):
-            raise ValueError(f"{feature} needs our cache, but {reason}")
+    def forward(self, step: Step, rectangle: Rectangle | None = None) -> Tensor:
+        """One forward pass. Returns logits [B, keep, V]."""
+        if self.runs_unpadded:
+            return self._infer(lambda: self.model.forward_unpadded(step), len(step.rows), step.keep)
+        # Pad on the left, as in chapter 3. A pad has position -1.
+        T = max(map(len, step.spans))
+        ids = [[0] * (T - len(tokens)) + list(tokens) for tokens in step.tokens]
+        positions = [[-1] * (T - len(span)) + list(span) for span in step.spans]
+        padded = torch.tensor([ids, positions], device=self.device).unbind()
+        slots = step.cache and step.cache.slots_for(step.rows, padded[1], rectangle)
+        return self.call(padded[0], padded[1], slots, step.keep)
 
-    def go_uncached_if_need_be(self, tokens: int) -> None:
-        if self.reuse.is_on:
-            self.require_cache("prompt_cache", tokens)
-        if reason := self.model.why_no_cache(tokens):
-            warn(f"{reason}, so it runs one row at a time and uncached, which is slow")
-            self.use_cache = False
+    def call(self, ids: Tensor, positions: Tensor, cache: Cache | None, keep: int) -> Tensor:
+        """The model itself, on ids and positions [B, T]."""
+        return self._infer(lambda: self.model(ids, positions, cache=cache, keep=keep), len(ids), keep)
 
-    def check_memory(self, tokens: int) -> None:
-        """Refuse a cache of this many tokens if it cannot fit, where the model says its size."""
-        if self.use_cache:
-            nbytes = tokens * self.model.cache_bytes_per_token
-            check_memory(f"a cache of {tokens:,} tokens", nbytes, self.model.device)
+    def why_no_cache(self, num_tokens: int) -> str | None:
+        """Why the model cannot use our cache to read a text of this many tokens, if it cannot."""
+        limit = getattr(self.model, "cached_length", sys.maxsize)
+        if self._no_cache_reason is None and num_tokens > limit:
+            return f"past {limit} tokens, longrope rotates all earlier keys by other frequencies"
+        return self._no_cache_reason
 
-    def allocate(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        """Memory for a cache. It is taken inside a forward pass, but a trace shows it apart."""
-        with self.recorder.timing("cache"):
-            return zeros(like, shape)
+    def check_overflow(self, logits: Tensor) -> None:
+        in_float16 = self.in_float16 or logits.dtype == torch.float16
+        if in_float16 and not (logits.amax(-1) < torch.inf).all():
+            raise ValueError(
+                "the model's logits contain NaN or infinity. Its numbers may overflow float16, "
+                'which ends at 65,504: use dtype="bfloat16" or "float32"'
+            )
+
+    def timing(self, phase: str) -> AbstractContextManager[None]:
+        return self.recorder.timing(phase) if self.recorder else nullcontext()
+
+    def _groups(self, work: Sequence[Work]) -> Iterator[list[Work]]:
+        """The rows that run together."""
+        kinds: dict[object, list[Work]] = {}
+        for each in work:
+            if self.splits_rows and not each.span:
+                continue
+            if each.seq.use_cache and not self._ignores_cache:
+                kinds.setdefault((True, each.seq.window), []).append(each)
+            elif each.num_logits or not self.splits_rows:
+                # A module that has no use for the cache may also ignore the positions of pads.
+                width = None if self.is_ours else each.span.stop
+                kinds.setdefault(width, []).append(replace(each, span=range(each.span.stop)))
+        for rows in kinds.values():
+            if self.runs_unpadded or not self.splits_rows or len(rows) == 1:
+                yield rows
+            else:
+                for group in like_sized([self._cost(each) for each in rows]):
+                    yield [rows[index] for index in group]
+
+    def _chunks(self, rows: list[Work]) -> Iterator[list[Work]]:
+        """Passes that are short enough to bound their memory. Every row ends in the last one."""
+        size, T = self.prefill_chunk, max(len(each.span) for each in rows)
+        total = sum(len(each.span) for each in rows) if self.runs_unpadded else T * len(rows)
+        if self.splits_rows and total > self.max_tokens:
+            size = min(size, max(self.max_tokens // len(rows), 16))
+        if T <= size or self._ignores_cache or not rows[0].seq.use_cache:
+            yield from [rows] if T else []
+            return
+        for start in range(-T, 0, size):  # counted back from each row's end
+            chunk = []
+            for each in rows:
+                first = max(each.span.stop + start, each.span.start)
+                span = range(first, max(min(each.span.stop + start + size, each.span.stop), first))
+                wanted = len(range(max(first, each.span.stop - each.num_logits), span.stop))
+                if span or not self.splits_rows:
+                    chunk.append(replace(each, span=span, num_logits=wanted))
+            yield chunk
+
+    def _run_pass(self, rows: list[Work], spare: list[Rectangle]) -> Tensor | None:
+        """Logits [B, keep, V], or None if the model turns out to ignore the cache."""
+        cache = rectangle = None
+        if rows[0].seq.use_cache and not self._ignores_cache:
+            rectangle = self._rectangle_for(rows, spare)
+            cache = PagedCache(self.pool, [w.seq for w in rows], [w.span.start for w in rows])
+        step = Step(
+            tokens=[each.ids[each.span.start : each.span.stop] for each in rows],
+            spans=[each.span for each in rows],
+            rows=list(range(len(rows))),
+            cache=cache,
+            keep=max(1, *(each.num_logits for each in rows)),
+        )
+        self.num_passes += 1
+        context = copy_context()
+        context.run(_CURRENT.set, (self, rows))
+        logits = context.run(self.forward, step, rectangle)
+        if cache and cache.lengths == [each.span.start for each in rows]:
+            warn(IGNORES_CACHE)
+            self._ignores_cache = True
+            return None
+        if rectangle:  # only now, as a pass that was cut short has left it half written
+            self._rectangles.append(rectangle)
+        return logits
+
+    def _rectangle_for(self, rows: list[Work], spare: list[Rectangle]) -> Rectangle | None:
+        """The one that these rows had in the last step, or a new one if there is memory to spare.
+
+        It also reorders the rows, so that each keeps its place and others fill the gaps.
+        """
+        if self.runs_unpadded or all(each.is_prefill for each in rows):
+            return None
+        B, S = len(rows), max(each.span.stop for each in rows)
+        if window := rows[0].seq.window:
+            S = min(S, max(w.seq.sinks for w in rows) + window + max(len(w.span) for w in rows))
+        names = {each.seq.request_id for each in rows}
+        best = max(spare, key=lambda r: sum(s.request_id in names for s in r.seqs), default=None)
+        if best:
+            spare.remove(best)
+        if not best or best.versions.shape[0] < B or best.versions.shape[1] < S:
+            S += max(S // 4, 64)
+            nbytes, max_pages = B * S * self.pool.bytes_per_token, self.pages.max_pages
+            if max_pages and self.pool.capacity + B * S > max_pages * self.pages.page_size:
+                return None
+            if nbytes > 2**26 and 4 * nbytes > (memory.available_memory(self.device) or 0):
+                return None
+            with torch._C._InferenceMode(False):
+                best = Rectangle(torch.full((B, S), -1, device="cpu"))
+        if self.splits_rows:
+            place = {seq: index for index, seq in enumerate(best.seqs[:B])}
+            stay = {place[each.seq]: each for each in rows if each.seq in place}
+            others = iter([each for each in rows if each.seq not in place])
+            rows[:] = [stay.get(index) or next(others) for index in range(B)]
+        best.seqs = [each.seq for each in rows]
+        return best
+
+    def _cost(self, work: Work) -> float:
+        """What a row adds to a pass, for its tokens and its keys, as a share of one more pass."""
+        seq, span = work.seq, work.span
+        keys = min(span.stop, seq.sinks + seq.window) if seq.window else span.stop
+        return (len(span) / 16 + keys / self._keys_worth_a_pass) / self._device_factor
+
+    @cached_property
+    def _keys_worth_a_pass(self) -> int:
+        sizes = [tensor.numel() for tensor in self._tensors() if not nn.parameter.is_lazy(tensor)]
+        per_token = self.pool.bytes_per_token or sys.maxsize
+        # A weight takes at least a byte. However small the model, its Python code takes time.
+        return max((self.packed_weights + sum(sizes)) // per_token, 4096)
+
+    def _infer(self, forward: Callable[[], Any], B: int, keep: int) -> Tensor:
+        """In short, `torch.no_grad()` and `eval()` for this one call."""
+        # Around each call, not around the loop: a stream's reader runs in between, and may train.
+        # `inference_mode` is a faster `no_grad`, but a tensor that a model makes under it can
+        # never be used in training. A packed model cannot be trained anyway.
+        is_packed = self.packed_weights > 0
+        # This guard puts back the modes of autograd and autocast. It is the C++ inside
+        # `torch.inference_mode`, whose Python a Ctrl-C could stop half way.
+        with torch._C._InferenceMode(is_packed or torch.is_inference_mode_enabled()):
+            torch.set_grad_enabled(False)
+            if is_packed:  # its kernels take one dtype, and autocast would give them another
+                torch.set_autocast_enabled("cpu", False)
+            training = [part for part in self._parts if part.training]
+            logits = call_with(without_dropout(training), forward) if training else forward()
+        expected = (B, keep, self.vocab_size)
+        if (got := logits.shape if isinstance(logits, Tensor) else type(logits)) != expected:
+            raise ValueError(f"the model must return logits [B, keep, V] = {expected}, got {got}")
+        return logits
+
+    def _tensors(self) -> Iterator[Tensor]:
+        return itertools.chain(self._module.parameters(), self._module.buffers())
 
 
-def decode_step(model: Any, cache: KVCache, token_ids: Sequence[int] | Tensor) -> Tensor:
-    """For a loop of your own: add a token to each row of the cache, and return logits [B, V]."""
-    runner = Runner(model)
-    ready, before = runner.model, list(cache.lengths)
-    runner.require_cache("decode_step", max(before, default=0) + 1)
-    if isinstance(token_ids, Tensor) and token_ids.ndim == 2:
-        token_ids = token_ids.squeeze(1)
-    tokens = check_ids("token_ids", token_ids, ready.vocab_size)
-    if not tokens or len(tokens) != len(before):
-        raise ValueError(f"token_ids has {len(tokens)} ids for {len(before)} cache rows")
-    check_context("decode_step", max(before), 1, ready.context_length)
-    ids, positions = torch.tensor([tokens, before], device=ready.device)[:, :, None]
-    try:
-        logits = ready.call(ids, positions, cache, keep=1)
-    except BaseException:  # such as Ctrl-C, with only some of the layers written
-        cache.rewind(before)
-        raise
-    if cache.lengths == before:
-        warn(_IGNORES_CACHE)
-    return logits[:, -1].clone()
+def remaining(seq: Seq, num_logits: int = 1, *, is_prefill: bool = False) -> Work:
+    """All of a sequence that is not yet computed, for `ModelRunner.feed`."""
+    return Work(seq, seq.ids, range(seq.num_computed_tokens, len(seq.ids)), num_logits, is_prefill)
+
+
+def like_sized(costs: Sequence[float]) -> list[list[int]]:
+    """Group rows so that little work goes to pads. Each row's cost is counted in passes.
+
+    Once padded, every row of a group costs as much as its largest. For costs [1, 5, 1], a group
+    of rows 0 and 2 saves 2 * (5 - 1) = 8 and takes one more pass, so the result is [[0, 2], [1]].
+    """
+
+    def split(rows: list[int]) -> list[list[int]]:
+        # The rows are sorted by cost. Find the n for which setting the first n apart saves most.
+        largest = costs[rows[-1]]
+        saving, n = max((n * (largest - costs[row]), n) for n, row in enumerate(rows, start=1))
+        return split(rows[:n]) + split(rows[n:]) if saving > 1 else [sorted(rows)]
+
+    return split(sorted(range(len(costs)), key=costs.__getitem__)) if costs else []

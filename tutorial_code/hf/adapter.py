@@ -31,13 +31,30 @@ from ..models.overrides import Override, call_with
 from ..models.packable import Packable
 from ..models.protocol import Cache, UnsupportedError
 from ..models.rope import KINDS
-from .wrappers import decoder_layers
+from .wrappers import decoder_layers, unwrap
 
 # Each is tested against transformers. Others may run without error and still be wrong.
 MODEL_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
     *("gemma3", "ministral", "phi3", "gpt2", "gpt_neox", "opt"),
 )
+
+
+def wrap_model(model: Any) -> Any:
+    """Take a model that fits `protocol.py` as it is. Wrap one of transformers' so that it does."""
+    model = unwrap(model)
+    needed = ("vocab_size", "context_length", "bos_id", "eos_ids")
+    missing = [name for name in needed if not hasattr(model, name)]
+    if not missing and callable(model):
+        return model
+    if not hasattr(getattr(model, "config", None), "model_type") or not hasattr(model, "generate"):
+        raise TypeError(
+            f"model must be a transformers causal LM or follow the model protocol, but this "
+            f"{type(model).__name__} has no {', '.join(missing) or '__call__'}"
+        )
+    if model.config.is_encoder_decoder:
+        raise TypeError(f"model must be a causal LM, but {model.config.model_type} has an encoder")
+    return Adapter(model)
 
 
 class Adapter(Packable):

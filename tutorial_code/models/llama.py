@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..cache import cache_bytes
-from ..window_cache import RingSlots, SlidingCaches
 from .attention import Attention, attention_mask, fused_attention
 from .configs import context_length, head_sizes, require_fields, rope_settings, special_ids
 from .packable import Packable
@@ -75,7 +73,8 @@ class Llama(Packable):
         self.config, self.attention = config, attention
         self.vocab_size, self.context_length = config.vocab_size, context_length(config)
         self.bos_id, self.eos_ids = special_ids(config)
-        self.rope = Rope(head_sizes(config)[2], rope_settings(config)[0])
+        _, Hkv, D = head_sizes(config)
+        self.rope, self._kv_size = Rope(D, rope_settings(config)[0]), 2 * Hkv * D
         self.embed = nn.Embedding(config.vocab_size, config.hidden_size)
         blocks = [Block(config, layer) for layer in range(config.num_hidden_layers)]
         self.blocks, self.windows = nn.ModuleList(blocks), [block.window for block in blocks]
@@ -86,7 +85,7 @@ class Llama(Packable):
         self, ids: Tensor, positions: Tensor, cache: Cache | None = None, keep: int = 1
     ) -> Tensor:
         x = self.embed(ids)
-        if isinstance(cache, RingSlots):  # only under `generate(window=...)`
+        if getattr(cache, "key_positions", None) is not None:  # only under `generate(window=...)`
             rope, masks, attention = windowed(cache, self.rope, x.dtype, self.windows)
         else:
             rope, attention = self.rope.tables(positions, x.dtype), self.attention
@@ -95,15 +94,13 @@ class Llama(Packable):
             x = block(x, positions, rope, masks[window], cache, attention)
         return self.head(self.norm(x[:, -keep:]))
 
-    def sliding_caches(self, window: int, sinks: Any) -> SlidingCaches:
+    def check_window(self) -> None:
         if self.attention is not fused_attention:
             raise ValueError("window brings its own attention function, so load without attention=")
-        return SlidingCaches(window, sinks, self.context_length)
 
     @property
     def cache_bytes_per_token(self) -> int:
-        _, kv_heads, head_dim = head_sizes(self.config)
-        return cache_bytes(len(self.blocks), kv_heads, head_dim, 1, self.embed.weight.dtype)
+        return len(self.blocks) * self._kv_size * self.embed.weight.dtype.itemsize
 
     @staticmethod
     def from_checkpoint(name: str, read: Callable[[str], Tensor]) -> Tensor:

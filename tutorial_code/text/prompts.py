@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..checks import check_ids
-from ..models.ready import ReadyModel
+from ..models.protocol import Vocabulary
 from ..padding import unpad
-from .chats import chat_prompt as chat_prompt
 from .tokenising import Tokenizer as Tokenizer
 from .tokenising import join, tokenise
 
@@ -19,19 +18,6 @@ Prompt = str | Sequence[int] | Tensor
 Prompts = Prompt | Sequence[Prompt] | Mapping[str, Any]  # the last is a tokenizer's output
 # What a tokenizer may return beside the ids and the mask, and a causal model does not need.
 _UNUSED = {"token_type_ids", "special_tokens_mask", "offset_mapping", "length"}
-
-
-def encode_prompts(
-    model: ReadyModel,
-    prompts: Prompts,
-    tokenizer: Tokenizer,
-    attention_mask: Tensor | None = None,
-) -> list[list[int]]:
-    """Each prompt's ids."""
-    return [
-        encode(f"prompt {index}", prompt, model, tokenizer)
-        for index, prompt in enumerate(split_prompts(prompts, attention_mask))
-    ]
 
 
 def split_prompts(prompts: Prompts, attention_mask: Tensor | None = None) -> list[Prompt]:
@@ -79,7 +65,13 @@ def _from_tokenizer(output: Mapping[str, Any], attention_mask: Tensor | None) ->
 
 
 def encode(
-    name: str, prompt: Prompt, model: ReadyModel, tokenizer: Tokenizer, *, add_bos: bool = True
+    name: str,
+    prompt: Prompt,
+    model: Vocabulary,
+    tokenizer: Tokenizer,
+    context_length: int | None = None,
+    *,
+    add_bos: bool = True,
 ) -> list[int]:
     """One prompt's ids. With `add_bos`, text gets its special tokens and no prompt is empty."""
     if isinstance(prompt, Mapping):
@@ -87,7 +79,7 @@ def encode(
             f"{name} is {reprlib.repr(prompt)}: turn messages into ids with chat_prompt"
         )
     if isinstance(prompt, str):
-        limit = model.context_length
+        limit = context_length or model.context_length
         prompt = tokenise(name, prompt, tokenizer, special=add_bos, context_length=limit)
     ids = check_ids(name, prompt, model.vocab_size)
     if add_bos and not ids:
@@ -102,7 +94,7 @@ def encode_after(
     name: str,
     before: list[int],
     prompt: Prompt,
-    model: ReadyModel,
+    model: Vocabulary,
     tokenizer: Tokenizer,
     *,
     may_retokenise: bool = False,

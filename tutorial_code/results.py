@@ -1,15 +1,18 @@
-"""What the loops return."""
+"""What generation returns."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..checks import check_int
-from ..padding import pad_left
+from .checks import check_int
+from .padding import pad_left
+
+
+FinishReason = Literal["stop", "length", "cancelled", "invalid", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,29 +24,25 @@ class Completion:
     logprobs: list[float]  # the model's own, before any processing
     sampled_logprobs: list[float]  # under the distribution that was drawn from; 0 when greedy
     text: str | None  # without the stop token or stop string; None with no tokenizer
-    finish_reason: Literal["stop", "length", "cancelled", "invalid"]
+    finish_reason: FinishReason
     stop_reason: int | str | None  # the stop id or stop string, if one ended it
     top_logprobs: list[dict[int, float]] | None = None  # by token: the model's best ids, if asked
     score: float | None = None  # what `generate_beams` ranked it by
+    error: Exception | None = None  # what ended it, if its `finish_reason` is "error"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
     """One new token of one row. A row's texts join to its completion's."""
 
-    row: int
-    token_id: int | None  # None only if the row asked for no tokens, or was cancelled
+    request: int = 0  # the number of its prompt, or what `Engine.add_request` returned
+    row: int  # its completion's place in the list that `generate` would return
+    token_id: int | None  # None only if the row asked for no tokens, was cancelled or failed
     text: str | None  # often empty while text is held back; None with no tokenizer
     completion: Completion | None  # set on the row's last event
     logprob: float | None = None  # the model's own, for this token
     top_logprobs: dict[int, float] | None = None
     time: float = field(default_factory=time.perf_counter, compare=False, repr=False)
-
-
-def collect(events: Iterable[Event]) -> list[Completion]:
-    """Run a stream to its end. The completions come in the order of the prompts."""
-    done = {event.row: event.completion for event in events if event.completion is not None}
-    return [done[row] for row in range(len(done))]
 
 
 def to_tensors(completions: Sequence[Completion], pad_id: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,149 @@
+"""Brings keys from a `Prefix` or a `PromptCache` into a runner's pages, and never stale ones.
+
+vLLM calls such a part a KV connector. Two checks guard it. A fingerprint shows a change to the
+model's weights or layers. And as nobody can see what a hook or a module of the user's own reads,
+such a model computes two of the reused tokens again, which must get the keys that they had.
+"""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..engine.batch import Seq, Work
+from ..engine.runner import ModelRunner
+from ..text.tokenising import common_length
+from .fingerprint import Fingerprint, take_fingerprint
+from .prefix import Prefix
+from .prompt_cache import PromptCache
+
+
+class KVConnector:
+    """`on_model_change` is called when the keys that the runner has computed so far are stale."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        prompt_cache: PromptCache | None,
+        on_model_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        if not isinstance(prompt_cache, PromptCache | None):
+            got = reprlib.repr(prompt_cache)
+            raise TypeError(f"prompt_cache must be a PromptCache(), got {got}")
+        if prompt_cache is not None and (reason := runner.why_no_cache(0)):
+            raise ValueError(f"prompt_cache needs our cache, but {reason}")
+        self.runner, self.prompt_cache, self._on_model_change = runner, prompt_cache, on_model_change
+        self.watches_model = False  # at every step, as its user's code runs between two of them
+        self._fingerprint: Fingerprint | None = None
+        self._ticket: object = None
+        self._checked_at = 0  # the runner's number of passes at the last check
+        self._stale: list[Fingerprint] = []  # those of prefixes that were found to be
+
+    def check_prefix(self, prefix: Prefix) -> None:
+        now = take_fingerprint(self.runner)
+        if difference := prefix.fingerprint.difference(now):
+            raise ValueError(f"prefix was made {difference}: call prefill again")
+        if self._fingerprint is None:
+            self._adopt(now)
+
+    def check_can_keep(self, seq: Seq, max_length: int) -> None:
+        """Refuse a sequence that the prompt cache could not serve."""
+        if reason := self.runner.why_no_cache(max_length - 1):
+            raise ValueError(f"prompt_cache needs our cache, but {reason}")
+        if seq.window:
+            raise ValueError("window cannot be used with prompt_cache")
+        if not seq.use_cache:
+            raise ValueError("prompt_cache cannot be used with use_cache=False")
+
+    def before_step(self, *, has_arrivals: bool) -> None:
+        """Only a new request is worth a checksum of all the weights."""
+        if self._fingerprint is None or self.watches_model:
+            self._check_model(thorough=has_arrivals)
+
+    def load(self, seq: Seq, prefix: Prefix | None = None, num_tokens: int | None = None) -> None:
+        """Fill the sequence's pages with kept keys. Its last token is left to run, for logits."""
+        pool, pages = self.runner.pool, self.runner.pages
+        if not seq.cacheable or (prefix is None and self.prompt_cache is None):
+            return
+        now = self._current_fingerprint()
+        num_tokens = len(seq.ids) - 1 if num_tokens is None else num_tokens
+        with self.runner.timing("cache"):
+            pool.sync()
+            if prefix and prefix.fingerprint not in self._stale and prefix.fingerprint.matches(now):
+                [kept] = prefix.seqs
+                wanted = range(seq.num_computed_tokens, common_length(kept.ids, seq.ids[:num_tokens]))
+                if wanted:
+                    slots = prefix.pool.slots(kept.page_table, wanted)
+                    pool.copy(pool.slots(seq.page_table, wanted), prefix.pool, slots)
+                    pages.mark_computed(seq, wanted.stop)
+            if self.prompt_cache is not None:
+                found = self.prompt_cache.load(self._ticket, seq, num_tokens, pool)
+                pages.mark_computed(seq, max(found, seq.num_computed_tokens))
+
+    def save(self, seq: Seq) -> None:
+        if self.prompt_cache is not None and seq.num_computed_tokens:
+            before = self._fingerprint
+            if self._current_fingerprint() is before and seq.cacheable:
+                with self.runner.timing("cache"):
+                    self.runner.pool.sync()
+                    self.prompt_cache.save(self._ticket, seq, self.runner.pool)
+
+    def found_stale_keys(self, reusing: Mapping[Any, Prefix | None]) -> bool:
+        """Test the keys of sequences that have just reused some. If they fail, none is used again."""
+        seqs = [seq for seq in reusing if seq.num_computed_tokens or not self.runner.splits_rows]
+        if not any(seq.num_computed_tokens for seq in seqs):
+            return False
+        if not self._current_fingerprint().has_user_code or self._keys_repeat(seqs):
+            return False
+        self._stale += {prefix.fingerprint for prefix in reusing.values() if prefix}
+        if self.prompt_cache is not None:
+            self.prompt_cache.clear()
+        self._on_model_change()
+        self._adopt(self._current_fingerprint())
+        return True
+
+    def _keys_repeat(self, seqs: list[Seq]) -> bool:
+        """Whether each sequence's first and last computed tokens would get the same keys now."""
+        pool = self.runner.pool
+        pool.sync()
+        for end in (1, None):
+            spans = [range(seq.num_computed_tokens)[:end][-1:] for seq in seqs]
+            slots = torch.cat([pool.slots(s.page_table, at) for s, at in zip(seqs, spans, strict=True)])
+            stores = [store for pair in pool.layers.values() for store in pair]
+            kept = [store[:, slots] for store in stores]
+            try:
+                self.runner.run([Work(s, s.ids, at, 0, True) for s, at in zip(seqs, spans, strict=True)])
+                fresh = [store[:, slots] for store in stores]
+            finally:  # others may be using these slots
+                for store, old in zip(stores, kept, strict=True):
+                    store[:, slots] = old
+            if self.runner.tells_rows_apart or not all(map(_agree, kept, fresh)):
+                return False
+        return True
+
+    def _current_fingerprint(self) -> Fingerprint:
+        if self._fingerprint is None or self._checked_at != self.runner.num_passes:
+            return self._check_model(thorough=False)
+        return self._fingerprint
+
+    def _check_model(self, *, thorough: bool) -> Fingerprint:
+        old, self._checked_at = self._fingerprint, self.runner.num_passes
+        now = take_fingerprint(self.runner, thorough=thorough or old is None)
+        if old is not None and old.matches(now):
+            return self._adopt(old) if thorough else old
+        if old is not None:
+            self._on_model_change()
+        return self._adopt(now if now.checksums is not None else take_fingerprint(self.runner))
+
+    def _adopt(self, fingerprint: Fingerprint) -> Fingerprint:
+        if self.prompt_cache is not None:
+            self._ticket = self.prompt_cache.open(fingerprint)
+        self._fingerprint = fingerprint
+        return fingerprint
+
+
+def _agree(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Up to rounding. A false alarm only costs time, so the bound is tight."""
+    tolerance = max(1e-4, 4 * torch.finfo(old.dtype).eps)
+    return bool((new - old).abs().max() <= tolerance * old.abs().max())

@@ -1,0 +1,124 @@
+"""Keys that outlive a call, so that a chat's next turn computes only what is new (chapter 10).
+
+It is the engine's own page manager and pool, with pages of one token, so that a match is as long
+as two texts agree. Calls copy keys out and in, and so can use it side by side.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..checks import check_int, warn
+from ..engine.batch import Seq
+from ..engine.kv_cache import KVPool
+from ..engine.pages import PageManager
+from .fingerprint import Fingerprint
+
+
+class PromptCache:
+    """Pass the same one as `prompt_cache=` to many calls. Results are as they are without it.
+
+    It keeps the keys of prompts and replies, and evicts the least recently used to stay within
+    `cache_tokens`. It serves one model at a time, and starts afresh when that changes.
+    """
+
+    def __init__(self, cache_tokens: int = 16384) -> None:
+        self._cache_tokens = check_int("cache_tokens", cache_tokens, 1)
+        self._lock = threading.RLock()
+        self._fingerprint: Fingerprint | None = None  # of the model that made the keys
+        self._pool: KVPool | None = None
+
+    @property
+    def cache_tokens(self) -> int:
+        return self._cache_tokens
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens it holds now."""
+        with self._lock:
+            return len(self._pool.pages.cached) if self._pool else 0
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that their keys and values take."""
+        with self._lock:
+            layers = self._pool.layers.values() if self._pool else []
+            return self.tokens * sum(x[:, :1].nbytes for pair in layers for x in pair)
+
+    def clear(self) -> None:
+        """Drop all keys, and let go of the model."""
+        with self._lock:
+            self._fingerprint = self._pool = None
+
+    def __repr__(self) -> str:
+        return f"<PromptCache with {self.tokens:,} of {self.cache_tokens:,} tokens>"
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def open(self, fingerprint: Fingerprint) -> object:
+        """A ticket for `load` and `save`, which do nothing once the cache has started afresh."""
+        with self._lock:
+            if self._fingerprint is None or not self._fingerprint.matches(fingerprint):
+                self._pool, self._fingerprint = None, fingerprint
+            return self._fingerprint
+
+    def load(self, ticket: object, seq: Seq, num_tokens: int, target: KVPool) -> int:
+        """Copy what it has of the first `num_tokens` to the sequence's pages. Returns how many."""
+        with self._transaction(ticket, target) as pool:
+            if pool is None:
+                return 0
+            kept = self._find(pool, seq.ids[:num_tokens])
+            wanted = range(seq.num_computed_tokens, kept.num_computed_tokens)
+            if wanted:
+                slots = pool.slots(kept.page_table, wanted)
+                target.copy(target.slots(seq.page_table, wanted), pool, slots)
+            pool.pages.free(kept)
+            return wanted.stop
+
+    def save(self, ticket: object, seq: Seq, source: KVPool) -> None:
+        """Keep a copy of the keys that the sequence has computed."""
+        try:
+            with self._transaction(ticket, source) as pool:
+                if pool is not None and source.layers:  # a model may never have used its cache
+                    kept = self._find(pool, seq.ids[: seq.num_computed_tokens][: self.cache_tokens])
+                    new = range(kept.num_computed_tokens, len(kept.ids))
+                    pool.pages.allocate(kept, new.stop)
+                    pool.sync()
+                    slots = source.slots(seq.page_table, new)
+                    pool.copy(pool.slots(kept.page_table, new), source, slots)
+                    pool.pages.mark_computed(kept, new.stop)
+                    pool.pages.free(kept)
+        except MemoryError as error:  # the call's own result is still good
+            warn(f"prompt_cache was emptied, as it could not grow: {error}")
+
+    def check_integrity(self) -> None:
+        """Raise an error if any of the rules that this file relies on is broken."""
+        with self._lock:
+            if self._pool:
+                self._pool.pages.check_integrity([])
+                if max(self.tokens, self._pool.capacity) > self.cache_tokens:
+                    raise RuntimeError(f"{self!r} is over its size")
+
+    @staticmethod
+    def _find(pool: KVPool, ids: list[int]) -> Seq:
+        """A sequence that holds the longest cached start. Freeing it makes that the most recent."""
+        kept = Seq(ids)
+        pool.pages.allocate(kept, 0, pool.pages.find_cached(kept, len(ids)))
+        return kept
+
+    @contextmanager
+    def _transaction(self, ticket: object, like: KVPool) -> Iterator[KVPool | None]:
+        """Takes the pool out meanwhile, so that a Ctrl-C can lose it but never leave it wrong."""
+        with self._lock:
+            if ticket is not self._fingerprint:
+                yield None
+                return
+            pool, self._pool = self._pool, None
+            pages = PageManager(1, self.cache_tokens)
+            yield (pool := pool or KVPool(pages, like.bytes_per_token, like.device))
+            if ticket is self._fingerprint:
+                self._pool = pool
