@@ -286,6 +286,15 @@ def test_an_error_is_shown_with_the_users_own_line():
     assert "at `return self.script.view(7, 7)`" in check_model(Broken([5])).failed
 
 
+def test_an_error_in_the_library_is_shown_with_the_users_line_that_led_to_it():
+    class StoresTwice(tiny.Scripted):
+        def forward(self, ids, positions, cache=None, keep=1):
+            super().forward(ids, positions, cache, keep)
+            return super().forward(ids, positions, cache, keep)
+
+    assert "at `cache.update(0, keys, keys, positions)`" in check_model(StoresTwice([5])).failed
+
+
 def test_the_tolerance_and_the_shortest_context():
     faint = build(WRONG["RoPE from 0"][0], 0.02)
     assert 0 < check_model(faint).gap < 0.01 and check_model(faint, tolerance=0.5)

@@ -391,7 +391,7 @@ def _on_cpu(given: Any) -> Any:
 
 def _describe(error: Exception) -> str:
     """The error, and the last line that is neither torch's nor the library's."""
-    others = Path(torch.__file__).parent, Path(__file__).parent
+    others = Path(torch.__file__).parent, Path(__file__).parents[1]
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, others))]
     where = f", at `{own[-1].line}`" if own and own[-1].line else ""
