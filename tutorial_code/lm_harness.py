@@ -188,7 +188,7 @@ class HarnessModel(TemplateLM):
 
     def _generate(self, contexts: Sequence[str], given: dict[str, Any]) -> list[str]:
         settings = dict(normalize_gen_kwargs(given))
-        most, stops = settings.pop("max_gen_toks"), list(filter(None, settings.pop("until")))
+        max_new, stops = settings.pop("max_gen_toks"), list(filter(None, settings.pop("until")))
         settings.setdefault("temperature", 0.0)
         samples = settings.pop("do_sample")
         if settings.get("num_beams") == 1:
@@ -197,16 +197,16 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"the generation setting {min(unknown)!r} is not supported")
         if samples and not settings["temperature"]:
             raise ValueError("do_sample needs a temperature above 0")
-        if most >= self.max_length:
-            raise ValueError(f"max_gen_toks={most} leaves a prompt no room in {self.max_length=}")
+        if max_new >= self.max_length:
+            raise ValueError(
+                f"max_gen_toks={max_new} leaves a prompt no room in {self.max_length=}"
+            )
 
-        prompts = [self.tok_encode(text)[most - self.max_length :] for text in contexts]
-        options = {"max_new_tokens": most, "stop": stops, "sampling": Sampling(**settings)}
-        options |= {
-            "tokenizer": self.tokenizer,
-            "skip_special_tokens": False,
-        }  # a stop may hold one
-        if on_protocol(self.model).why_no_cache(max(map(len, prompts)) + most):
+        prompts = [self.tok_encode(text)[max_new - self.max_length :] for text in contexts]
+        options = {"max_new_tokens": max_new, "stop": stops, "sampling": Sampling(**settings)}
+        # Special tokens stay in the text, since a stop string may hold one.
+        options |= {"tokenizer": self.tokenizer, "skip_special_tokens": False}
+        if on_protocol(self.model).why_no_cache(max(map(len, prompts)) + max_new):
             rows = generate(self.model, prompts, **options)
         else:  # this loop reads a few-shot start only once
             rows = generate_continuous(self.model, prompts, max_batch=self.batch_size, **options)

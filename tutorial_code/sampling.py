@@ -65,13 +65,13 @@ def keep_typical(probs: Tensor, p: float) -> Tensor:
 
 
 def noise_key(*parts: int | str) -> int:
-    """One 63-bit number from a seed, a step and whatever else sets a draw apart from others."""
+    """The 63-bit seed of one draw, from the row's seed, the step and whatever sets it apart."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
 
 
 def exponential_noise(key: int | Tensor, token_ids: Tensor) -> Tensor:
-    """An exponential random number for each id, which depends on the key and that id alone.
+    """An exponential random number for each id, made from the seed `key` and that id alone.
 
     So only the tokens that survive the filters need one, and there is no generator to carry.
     The constants are those of the SplitMix64 generator, written as signed 64-bit integers.
@@ -86,7 +86,8 @@ def exponential_noise(key: int | Tensor, token_ids: Tensor) -> Tensor:
 def draw(token_ids: Tensor, probs: Tensor, key: int) -> int:
     """The index of one candidate, each winning as often as its probability says.
 
-    A race is steadier than a running sum: rounding matters only if the best two nearly tie.
+    This is the Gumbel-max trick, with `key` as the seed of the noise. It is steadier than a running
+    sum, since rounding matters only if the best two nearly tie.
     """
     return int((probs / exponential_noise(key, token_ids)).argmax())
 
@@ -217,11 +218,11 @@ def distributions(samplings: Sequence[Sampling], logits: Tensor) -> Tensor:
     A row for which `candidates` would raise an error is NaN.
     """
     alike = defaultdict(list)
-    for place, s in enumerate(samplings):
-        alike[s.temperature, s.top_k, s.top_p, s.min_p, s.typical_p].append(place)
+    for row, s in enumerate(samplings):
+        alike[s.temperature, s.top_k, s.top_p, s.min_p, s.typical_p].append(row)
     probs = torch.empty_like(logits)
-    for places in alike.values():
-        probs[places] = _filtered(samplings[places[0]], logits[places])
+    for rows in alike.values():
+        probs[rows] = _filtered(samplings[rows[0]], logits[rows])
     return probs.where(logits.amax(-1, keepdim=True) > -math.inf, math.nan)
 
 
@@ -249,15 +250,15 @@ def _checked_bias(bias: Mapping[int, float]) -> dict[int, float]:
         raise TypeError(
             f"logit_bias must be a dict of ids and numbers, got a {type(bias).__name__}"
         )
-    for key, amount in bias.items():
-        is_pair = isinstance(key, Integral) and isinstance(amount, Real)
-        if not is_pair or bool in (type(key), type(amount)):
-            raise TypeError(f"logit_bias must map ids to numbers, got {key!r}: {amount!r}")
-        if key < 0 or not amount < math.inf:
+    for token, amount in bias.items():
+        is_pair = isinstance(token, Integral) and isinstance(amount, Real)
+        if not is_pair or bool in (type(token), type(amount)):
+            raise TypeError(f"logit_bias must map ids to numbers, got {token!r}: {amount!r}")
+        if token < 0 or not amount < math.inf:
             raise ValueError(
-                f"logit_bias needs ids from 0 up and finite numbers or -inf, got {key}: {amount}"
+                f"logit_bias needs ids from 0 up and finite numbers or -inf, got {token}: {amount}"
             )
-    return {int(key): float(amount) for key, amount in bias.items()}
+    return {int(token): float(amount) for token, amount in bias.items()}
 
 
 def _shortlist(probs: Tensor, mass: float) -> Tensor:

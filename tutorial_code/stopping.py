@@ -1,6 +1,6 @@
 """Tokens to text as they come, and stop strings (chapter 5). This file needs no other package.
 
-The other rules that end a row are in `rows.py`.
+The other rules that end a row are in `engine/request.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -133,7 +133,7 @@ class RowText:
         return self.pieces[-1]
 
     def fork(self) -> "RowText":
-        twin = copy(self)
-        twin._decoder, twin._stops = copy(self._decoder), copy(self._stops)
-        twin.pieces = list(self.pieces)
-        return twin
+        forked = copy(self)
+        forked._decoder, forked._stops = copy(self._decoder), copy(self._stops)
+        forked.pieces = list(self.pieces)
+        return forked

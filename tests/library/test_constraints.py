@@ -5,8 +5,11 @@ import math
 import re
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache
+from itertools import count
 
 import jsonschema
 import pytest
@@ -151,10 +154,11 @@ def test_forced_text_may_look_like_a_special_token(kind, text):
 def test_a_regex_bars_no_text_that_matches(pattern, data):
     text = data.draw(st.from_regex(pattern, fullmatch=True, alphabet=st.characters(codec="utf-8")))
     tokenizer = tokenizer_of("bytes")
-    reader = grammars.reader(grammars.from_regex("", portable(pattern)), tokenizer, len(tokenizer))
+    grammar = grammars.from_regex("", portable(pattern))
+    matcher = grammars.new_matcher(grammar, tokenizer, len(tokenizer))
     for token_id in tokenizer.encode(text, split_special_tokens=True):
-        reader = reader.after(token_id)
-    assert reader.is_match()
+        matcher = matcher.after(token_id)
+    assert matcher.is_match()
 
 
 words = st.text(st.sampled_from([*' ay"\\\n\té日🦒']), max_size=5)
@@ -486,3 +490,24 @@ def test_llguidance_runs_no_python_in_which_a_ctrl_c_could_be_lost():
     finally:
         sys.setprofile(None)
     assert (called, found) == ([], expected)
+
+
+def test_a_ctrl_c_at_any_line_of_compiling_leaves_the_process_as_it_was():
+    def interrupt(frame, event, _):
+        if frame.f_code is grammars._compiled.__code__:
+            if event == "line" and next(lines) == 0:
+                raise KeyboardInterrupt
+            return interrupt
+
+    tracer, size = sys.gettrace(), threading.stack_size()
+    for stop_at in count():
+        lines = count(-stop_at)
+        sys.settrace(interrupt)
+        try:
+            with suppress(KeyboardInterrupt):
+                Constraint.regex("a")
+                break
+        finally:
+            sys.settrace(tracer)
+        assert not grammars._STACK_LOCK.locked() and threading.stack_size(size) == size
+    assert stop_at > 0

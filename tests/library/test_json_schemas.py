@@ -30,7 +30,7 @@ from tutorial_code import (
 def writable(constraint, candidates):
     """Those of the texts that a row could end with."""
     tokenizer = tokenizer_of("bytes")
-    matcher = constraint.bind(tokenizer, len(tokenizer), []).first.reader.matcher
+    matcher = constraint.bind(tokenizer, len(tokenizer), []).first.matcher.native
 
     def can_end(text):
         ids, trial = tokenizer.encode(text), matcher.deep_copy()

@@ -1,4 +1,4 @@
-"""--interactive: a chat in the terminal, which keeps its keys from one turn to the next."""
+"""--interactive: a chat in the terminal, which keeps its KV cache from one turn to the next."""
 
 import io
 import sys
@@ -20,7 +20,7 @@ from .signals import Signals
 from .terminal import log, say, with_flags
 
 CTRL_D = "\x04"  # Windows passes it on as a character, once Enter is pressed
-MOST_KEPT_TOKENS = 65536
+MAX_CACHED_TOKENS = 65536
 
 
 class Chat:
@@ -29,13 +29,13 @@ class Chat:
         self.constraint = constraint_from(options)
         self.model, self.tokenizer = load_model(options)
         self.ready = on_protocol(self.model)
-        context, most = self.ready.context_length, options.max_new_tokens
-        if most is not None and most >= context:
-            raise ValueError(f"--max-new-tokens {most} fills the model's context of {context}")
-        # Old turns give way while a reply still has this much room.
-        self.room = context - (min(context // 4, 1024) if most is None else most)
+        context, max_new = self.ready.context_length, options.max_new_tokens
+        if max_new is not None and max_new >= context:
+            raise ValueError(f"--max-new-tokens {max_new} fills the model's context of {context}")
+        # The longest prompt that leaves room for a reply. Beyond it, old turns are dropped.
+        self.room = context - (min(context // 4, 1024) if max_new is None else max_new)
         self.system = [] if options.system is None else [_message("system", options.system)]
-        self.cache = PromptCache(min(context, MOST_KEPT_TOKENS))
+        self.cache = PromptCache(min(context, MAX_CACHED_TOKENS))
         self.output = OrderedOutput("stdout", sys.stdout)
         self._clear()
         # A missing template, a system prompt that is too long or a bad id shows before any typing.
@@ -45,12 +45,12 @@ class Chat:
         """False if a script gave a message that was refused, since it cannot try again."""
         typed, answered_all = sys.stdin.isatty(), True
         leave = "Ctrl-D and Enter" if sys.platform == "win32" else "Ctrl-D"
-        keys = f"Ctrl-C stops a reply, /clear starts again, and /exit or {leave} leaves."
+        hint = f"Ctrl-C stops a reply, /clear starts again, and /exit or {leave} leaves."
         if typed:
             with suppress(ImportError):  # Windows has none
                 import readline  # noqa: F401  (it gives `input` the arrow keys and a history)
             signals.survive_ctrl_c()
-            log(keys)
+            log(hint)
         elif isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
         while True:
@@ -72,7 +72,7 @@ class Chat:
                 if signals.exit_code:
                     raise
                 if not text:
-                    log(f"\n{keys}")
+                    log(f"\n{hint}")
             except (ValueError, MemoryError) as error:
                 if not typed and not text:  # stdin cannot be read
                     raise
@@ -116,13 +116,13 @@ class Chat:
         return ids, turns[first:]
 
     def _stream(self, ids: list[int], trace: Trace | None) -> Any:
-        most = self.options.max_new_tokens
-        longest = self.ready.context_length if most is None else len(ids) + most
+        max_new = self.options.max_new_tokens
+        longest = self.ready.context_length if max_new is None else len(ids) + max_new
         return stream(
             self.model,
             [ids],
             tokenizer=self.tokenizer,
-            max_new_tokens=most,
+            max_new_tokens=max_new,
             sampling=[seeded_for(self.sampling, self.replies)],
             stop=self.options.stop,
             constraint=self.constraint,

@@ -30,7 +30,7 @@ from .terminal import log, say, to_json, with_flags
 from .token_text import describe_token
 
 # Results leave in the order of the prompts, so a slow row makes later ones wait in memory. Giving
-# the continuous loop this many batches at a time bounds that, and rarely leaves a seat empty.
+# the continuous loop this many batches at a time bounds that, and keeps the batch nearly full.
 BATCHES_AT_A_TIME = 32
 
 
@@ -60,7 +60,7 @@ class Job:
             self.longest_prompt = max(self.longest_prompt, length)
 
     def check_rows(self, kept: dict[int, Any]) -> None:
-        """Refuse rows, given by place, unless this job makes the same ones."""
+        """Refuse rows, given by index, unless this job makes the same ones."""
         if not kept:
             return
         refusal = f"cannot resume {self.output.name}: no record says which model made its rows, and"
@@ -139,9 +139,9 @@ class Job:
     def _events(
         self, prompts: Iterable[tuple[int, PromptRecord]], longest_prompt: int
     ) -> Generator[tuple[int, PromptRecord, Event], None, None]:
-        """Every event, after its row's place in the output and that row's prompt."""
-        options, most = self.options, self.options.max_new_tokens
-        longest = self.ready.context_length if most is None else longest_prompt + most
+        """Every event, after its row's index in the output and that row's prompt."""
+        options, max_new = self.options, self.options.max_new_tokens
+        longest = self.ready.context_length if max_new is None else longest_prompt + max_new
         cached = not self.ready.why_no_cache(longest - 1)  # the last token is never read
         can_page = cached and not options.window and not options.num_beams
         continuous = can_page and (options.prompts_file or options.n > options.batch_size)
@@ -172,8 +172,8 @@ class Job:
                 events = stream(self.model, ids, **settings)
             with closing(events):
                 for event in events:
-                    place, sample = divmod(event.row, options.n)
-                    number, prompt = group[place]
+                    index, sample = divmod(event.row, options.n)
+                    number, prompt = group[index]
                     yield number * options.n + sample, prompt, event
 
     def _beam_events(

@@ -21,7 +21,7 @@ from .resuming import (
     digest_of,
     line_of,
     rows_in_turn,
-    rows_of_certain_place,
+    rows_of_certain_index,
     rows_to_make_again,
     size_of_lines,
 )
@@ -107,7 +107,7 @@ class ResultFile(OrderedOutput):
             self._earlier.check_same_flags(self._bookmark.flags, self._path)
         self._turn = self._count_rows()
         if not self._earlier and self._options.seed is not None:
-            self._turn = rows_of_certain_place(self._prompts, self._turn)
+            self._turn = rows_of_certain_index(self._prompts, self._turn)
         self._kept_rows = self._turn
         later = dict(self._earlier.later if self._earlier else [])
         for row, prompt in enumerate(self._prompts) if later else ():
@@ -126,7 +126,7 @@ class ResultFile(OrderedOutput):
         self._bookmark.model = model
 
     def rows_to_check(self) -> dict[int, Any]:
-        """Some of the rows that are kept, by place, if no record says which model made them."""
+        """Some of the rows that are kept, by index, if no record says which model made them."""
         if not self._options.resume or not self._file or self.has_model_on_record():
             return {}
         return rows_to_make_again(self._path, self._turn, self._waiting)

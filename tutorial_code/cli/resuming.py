@@ -26,8 +26,8 @@ class Bookmark:
 
     flags: dict[str, Any]
     prompts: str  # their digest
-    # The rows that finished out of turn, each after its place. Prompts may repeat, so the text of
-    # a row does not tell its place, on which its seed depends.
+    # The rows that finished out of turn, each after its index. Prompts may repeat, so the text of
+    # a row does not tell its index, on which its seed depends.
     later: list[tuple[int, str]] = field(default_factory=list)
     in_turn: int | None = None  # how many lines of the output come before those; None for all
     model: dict[str, str] | None = None  # its `model_identity`; None if that is not known
@@ -37,7 +37,7 @@ class Bookmark:
     def read(cls, path: Path) -> "Bookmark | None":
         try:
             saved = json.loads(path.read_bytes())
-            later = [(int(place), str(line)) for place, line in saved["later"]]
+            later = [(int(index), str(line)) for index, line in saved["later"]]
             bookmark = cls(dict(saved["flags"]), saved["prompts"], later, saved["in_turn"])
             bookmark.model = dict(saved["model"]) if saved.get("model") else None
             bookmark.checksums = str(saved["checksums"]) if saved.get("checksums") else None
@@ -112,11 +112,11 @@ def rows_in_turn(path: Path, prompts: OutputRows, bookmark: Bookmark | None) -> 
     return count
 
 
-def rows_of_certain_place(prompts: Iterable[PromptRecord], count: int) -> int:
+def rows_of_certain_index(prompts: Iterable[PromptRecord], count: int) -> int:
     """With no bookmark, the last rows may be those of later, equal prompts, written out of turn."""
-    keys = [hash(_row_of(prompt, "")) for prompt in prompts]
-    to_come = set(keys[count:])
-    while count and keys[count - 1] in to_come:
+    hashes = [hash(_row_of(prompt, "")) for prompt in prompts]
+    to_come = set(hashes[count:])
+    while count and hashes[count - 1] in to_come:
         count -= 1
     return count
 
@@ -127,22 +127,22 @@ def size_of_lines(path: Path, count: int) -> int:
 
 
 def rows_to_make_again(path: Path, count: int, later: dict[int, str]) -> dict[int, Any]:
-    """By place: rows from all over the output, and the longest, which shows a limit on length."""
+    """By index: rows from all over the output, and the longest, which shows a limit on length."""
     total = count + len(later)
     wanted = min(total, ROWS_MADE_AGAIN)
     spread = {n * (total - 1) // max(wanted - 1, 1) for n in range(wanted)}
     chosen: dict[int, Any] = {}
     longest: dict[int, Any] = {}
-    most = (-1, False)
+    max_length = (-1, False)
     with path.open(encoding="utf-8", newline="\n") as file:
-        for number, (place, line) in enumerate(
+        for number, (index, line) in enumerate(
             chain(enumerate(islice(file, count)), later.items())
         ):
             row = json.loads(line)
             if number in spread:
-                chosen[place] = row
-            if (length := (len(row["token_ids"]), row["finish_reason"] == "length")) > most:
-                most, longest = length, {place: row}
+                chosen[index] = row
+            if (length := (len(row["token_ids"]), row["finish_reason"] == "length")) > max_length:
+                max_length, longest = length, {index: row}
     return chosen | longest
 
 

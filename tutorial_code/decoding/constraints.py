@@ -1,8 +1,8 @@
 """Constrained decoding: bar every token after which the text could no longer match (chapter 12).
 
 A `Constraint` only describes the texts. For a call, `bind` ties it to a tokenizer and makes a
-logits processor. That asks a `Reader`, which knows the tokens that may come next: a `Trie` here for
-a choice, or llguidance in `grammars.py` for the rest.
+logits processor. That asks a `Matcher`, which knows the tokens that may come next: a `Trie` for a
+choice, or llguidance in `grammars.py` for the rest.
 """
 
 import json
@@ -10,20 +10,19 @@ import math
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..checks import check_int
 from ..text.tokenising import Tokenizer, tokenise
 from . import grammars, thinking
-from .processors import Reader
+from .matchers import Matcher, Trie
 from .regexes import portable
 
-LOOK_AHEAD = 64  # forced tokens, which are followed before any model call to find a dead end
+LOOK_AHEAD = 64  # so many forced tokens are followed in `bind`, to find a dead end early
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +34,7 @@ class Constraint:
     """
 
     _name: str
-    _new_reader: Callable[[Tokenizer, int], Reader]
+    _new_matcher: Callable[[Tokenizer, int], Matcher]
     _is_valid: Callable[[str], bool] | None = None  # a last check, for what a mask cannot see
 
     @classmethod
@@ -55,7 +54,7 @@ class Constraint:
         """Text that Python's `re.fullmatch(pattern, text)` accepts."""
         name = f"regex({reprlib.repr(pattern)})"
         grammar = grammars.from_regex(name, portable(pattern))
-        return cls(name, partial(grammars.reader, grammar, source=pattern))
+        return cls(name, partial(grammars.new_matcher, grammar, source=pattern))
 
     @classmethod
     def grammar(cls, lark_text: str) -> "Constraint":
@@ -67,7 +66,7 @@ class Constraint:
             with _json_grammar(name) as json_grammar:
                 whole = json_grammar.with_own_json(lark_text)
         grammar = grammars.from_lark(name, whole)
-        return cls(name, partial(grammars.reader, grammar, lark=lark_text, source=lark_text))
+        return cls(name, partial(grammars.new_matcher, grammar, lark=lark_text, source=lark_text))
 
     @classmethod
     def json_schema(cls, schema: Any, *, whitespace: str = "spaced") -> "Constraint":
@@ -86,7 +85,7 @@ class Constraint:
             read = json_grammar.Schema(schema)
             lark = json_grammar.lark_of(read, *json_grammar.WHITESPACE[whitespace])
         grammar, source = grammars.from_lark(name, lark), json.dumps(read.root, ensure_ascii=False)
-        return cls(name, partial(grammars.reader, grammar, source=source), read.is_valid)
+        return cls(name, partial(grammars.new_matcher, grammar, source=source), read.is_valid)
 
     def after_thinking(self, budget: int, *, end: str = "</think>\n\n") -> "Constraint":
         """Free text, then `end`, and then a text that matches this constraint.
@@ -100,26 +99,30 @@ class Constraint:
         if not isinstance(end, str) or not end.strip():
             raise ValueError(f"end must be a marker such as '</think>', got {end!r}")
         is_valid = self._is_valid and partial(_is_valid_after, end, self._is_valid)
-        new_reader = partial(_thinking, self._new_reader, budget, end)
-        return Constraint(f"{self._name}.after_thinking({budget})", new_reader, is_valid)
+        new_matcher = partial(_thinking, self._new_matcher, budget, end)
+        return Constraint(f"{self._name}.after_thinking({budget})", new_matcher, is_valid)
 
     def __repr__(self) -> str:
         return f"Constraint.{self._name}"
 
-    def bind(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Collection[int]) -> "Masker":
-        """The loops call this, before any model call."""
+    def bind(
+        self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Collection[int]
+    ) -> "ConstraintProcessor":
+        """This constraint's logits processor for one call. It is made before the model runs."""
         if tokenizer is None:
             raise ValueError(f"constraint={self!r} needs a tokenizer")
         try:
-            first = State(self._new_reader(tokenizer, vocab_size), list(stop_ids))
-            if not first.allowed.any() and not first.reader.allowed().any():
+            first = State(self._new_matcher(tokenizer, vocab_size), list(stop_ids))
+            if not first.allowed.any() and not first.matcher.allowed().any():
                 raise ValueError("it allows no first token that this model has")
             ahead = first
             for _ in range(LOOK_AHEAD):
                 ahead = ahead.forced[1] if ahead.forced else ahead
         except ValueError as error:
             raise ValueError(f"{self!r}: {error}") from None
-        return Masker(first, ahead, _a_word(tokenizer), _text_of(tokenizer), self._is_valid)
+        return ConstraintProcessor(
+            first, ahead, _a_word(tokenizer), _text_of(tokenizer), self._is_valid
+        )
 
 
 @contextmanager
@@ -136,17 +139,17 @@ def _json_grammar(name: str) -> Iterator[Any]:
 
 @dataclass(eq=False)
 class State:
-    """A row's place in its constraint. It remembers its answers, as a step asks more than once."""
+    """A row's matcher and stop ids. It caches its answers, since a step asks more than once."""
 
-    reader: Reader
+    matcher: Matcher
     stop_ids: list[int]
 
     @cached_property
     def allowed(self) -> Tensor:
         """A stop id may follow a full match or complete one, and come nowhere else."""
-        reader, allowed = self.reader, self.reader.allowed()
-        completing = [i for i in self.stop_ids if allowed[i] and reader.after(i).is_match()]
-        allowed[self.stop_ids] = reader.is_match()
+        matcher, allowed = self.matcher, self.matcher.allowed()
+        completing = [i for i in self.stop_ids if allowed[i] and matcher.after(i).is_match()]
+        allowed[self.stop_ids] = matcher.is_match()
         allowed[completing] = True
         return allowed
 
@@ -158,15 +161,15 @@ class State:
         token_id = int(self.allowed.nonzero())
         if token_id in self.stop_ids:
             return None
-        return token_id, State(self.reader.after(token_id), self.stop_ids)
+        return token_id, State(self.matcher.after(token_id), self.stop_ids)
 
 
 @dataclass(frozen=True)
-class Masker:
-    """The processor of a bound constraint. `processors.BoundConstraint` describes its methods."""
+class ConstraintProcessor:
+    """A constraint as a logits processor. `processors.BoundConstraint` describes its methods."""
 
     first: State
-    ahead: State  # where the tokens that are forced from the first lead
+    ahead: State  # the state after any tokens that are forced at the start
     text_start: list[int]
     text_of: Callable[[list[int]], str]
     last_check: Callable[[str], bool] | None
@@ -180,23 +183,23 @@ class Masker:
     def advance(self, state: State, token_id: int) -> State:
         if state.forced:
             return state.forced[1]
-        return State(state.reader.after(token_id), state.stop_ids)
+        return State(state.matcher.after(token_id), state.stop_ids)
 
     def is_last(self, state: State, token_id: int) -> bool:
         if state.stop_ids:  # the row will end at one of those, as any other row does
             return False
         after = self.advance(state, token_id)
-        return not after.allowed.any() and after.reader.is_match()
+        return not after.allowed.any() and after.matcher.is_match()
 
     def is_match(self, state: State) -> bool:
-        return state.reader.is_match()
+        return state.matcher.is_match()
 
     def is_valid(self, token_ids: list[int]) -> bool:
         return self.last_check is None or self.last_check(self.text_of(token_ids))
 
     def is_stuck(self, state: State) -> bool:
         state = self.ahead if state is self.first else state
-        return not state.allowed.any() and not state.reader.is_match()
+        return not state.allowed.any() and not state.matcher.is_match()
 
     def forced_ids(self, state: State, limit: int) -> list[int]:
         ids: list[int] = []
@@ -206,30 +209,10 @@ class Masker:
         return ids
 
 
-@dataclass(eq=False)
-class Trie:
-    """A tree of token ids, in which each choice is a path from the root."""
-
-    vocab_size: int
-    children: dict[int, "Trie"] = field(default_factory=dict)
-    ends_here: bool = False
-
-    def allowed(self) -> Tensor:
-        allowed = torch.zeros(self.vocab_size, dtype=torch.bool, device="cpu")
-        allowed[list(self.children)] = True
-        return allowed
-
-    def is_match(self) -> bool:
-        return self.ends_here
-
-    def after(self, token_id: int) -> "Trie":
-        return self.children[token_id]
-
-
 def _trie_of(strings: list[str], tokenizer: Tokenizer, vocab_size: int) -> Trie:
     root = Trie(vocab_size)
     for string in strings:
-        node = root
+        node: Any = root
         for token_id in _spelling(string, tokenizer, vocab_size):
             node = node.children.setdefault(token_id, Trie(vocab_size))
         node.ends_here = True
@@ -237,13 +220,13 @@ def _trie_of(strings: list[str], tokenizer: Tokenizer, vocab_size: int) -> Trie:
 
 
 def _thinking(
-    new_reader: Callable[[Tokenizer, int], Reader],
+    new_matcher: Callable[[Tokenizer, int], Matcher],
     budget: int,
     end: str,
     tokenizer: Tokenizer,
     vocab_size: int,
-) -> Reader:
-    text_of, answer = _text_of(tokenizer), new_reader(tokenizer, vocab_size)
+) -> Matcher:
+    text_of, answer = _text_of(tokenizer), new_matcher(tokenizer, vocab_size)
     closings = [
         _spelling(end[n:], tokenizer, vocab_size, special=True) for n in range(len(end) + 1)
     ]

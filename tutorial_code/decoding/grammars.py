@@ -51,16 +51,21 @@ def _limits() -> Any:
 
 
 def _compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """llguidance recurses into each rule, and 3,000 in a chain would crash an ordinary thread."""
+    """llguidance recurses into each rule, and 3,000 in a chain would overflow a usual stack."""
+
+    def on_a_large_stack() -> Any:
+        with ThreadPoolExecutor(1) as thread:
+            with _STACK_LOCK:  # the size of a new thread's stack is one setting for the process
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    result = thread.submit(function, *arguments, **options, limits=_limits())
+                finally:
+                    threading.stack_size(usual)
+            return result.result()
+
+    # Ctrl-C is raised only in the main thread. In another, it cannot leave the lock or size set.
     with ThreadPoolExecutor(1) as thread:
-        with _STACK_LOCK:
-            usual = threading.stack_size()
-            try:
-                threading.stack_size(_STACK_BYTES)
-                result = thread.submit(function, *arguments, **options, limits=_limits())
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+        return thread.submit(on_a_large_stack).result()
 
 
 def from_regex(name: str, pattern: str) -> str:
@@ -103,21 +108,21 @@ def outside_text(lark: str, pattern: str) -> list[re.Match[str]]:
 
 
 @dataclass(frozen=True)
-class MatcherReader:
-    """A `processors.Reader`. A matcher changes as it reads, so each token gets a copy."""
+class GrammarMatcher:
+    """A `Matcher` on llguidance's. That one changes as it reads, so each token gets a copy."""
 
-    matcher: Any
+    native: Any
     vocab_size: int
     unused_eos: int
     # By id, the tokens that end in the start of an added token, each with the bytes that it lacks.
     fragments: dict[int, tuple[bytes, ...]]
 
     def allowed(self) -> Tensor:
-        bias = bytearray(self.matcher.compute_logit_bias())  # a byte for each token; 0 bars it
+        bias = bytearray(self.native.compute_logit_bias())  # a byte for each token; 0 bars it
         self.check()
         bias[self.unused_eos] = 0
         if fragments := [i for i in self.fragments if bias[i]]:
-            trial = self.matcher.deep_copy()
+            trial = self.native.deep_copy()
             for token_id in fragments:  # `<` must not be chosen if only `think>` could follow
                 trial.consume_token(token_id)
                 if trial.compute_ff_bytes().startswith(self.fragments[token_id]):
@@ -126,25 +131,25 @@ class MatcherReader:
         return torch.frombuffer(bias, dtype=torch.uint8)[: self.vocab_size] != 0
 
     def is_match(self) -> bool:
-        return bool(self.matcher.is_accepting())
+        return bool(self.native.is_accepting())
 
-    def after(self, token_id: int) -> "MatcherReader":
-        reader = replace(self, matcher=self.matcher.deep_copy())
-        reader.matcher.consume_token(token_id)
-        reader.check()
-        return reader
+    def after(self, token_id: int) -> "GrammarMatcher":
+        following = replace(self, native=self.native.deep_copy())
+        following.native.consume_token(token_id)
+        following.check()
+        return following
 
     def check(self) -> None:
-        if self.matcher.is_error():
-            reason = self.matcher.get_error().splitlines()[0]
-            if re.search("NoExtensionBias|forced bytes", reason):  # or it was spelt as an <unk>
+        if self.native.is_error():
+            reason = self.native.get_error().splitlines()[0]
+            if re.search("NoExtensionBias|forced bytes", reason):  # also if only <unk> spells it
                 reason = "no token can come next"
             raise ValueError(f"llguidance cannot follow the constraint: {reason}")
 
 
-def reader(
+def new_matcher(
     grammar: str, tokenizer: Tokenizer, vocab_size: int, *, lark: str = "", source: str = ""
-) -> MatcherReader:
+) -> GrammarMatcher:
     """`source` is the constraint as the user wrote it, and so is `lark` if it is a grammar.
 
     An added token that is not special is text like any other. But if the grammar names it, as in
@@ -165,7 +170,7 @@ def reader(
     texts = (token.content for i, token in added.items() if i not in control and i < vocab_size)
     mentioned = [text.encode() for text in texts if text.strip() and text in source]
     matcher = _compiled(_llguidance().LLMatcher, vocabulary, grammar, log_level=0)
-    return MatcherReader(matcher, vocab_size, vocabulary.eos_token, _fragments(mentioned, tokens))
+    return GrammarMatcher(matcher, vocab_size, vocabulary.eos_token, _fragments(mentioned, tokens))
 
 
 def _fragments(texts: list[bytes], tokens: list[bytes]) -> dict[int, tuple[bytes, ...]]:
@@ -215,7 +220,7 @@ def _vocabulary(
 def _as_speller(saved: dict[str, Any], control: frozenset[int]) -> dict[str, Any]:
     """Change a saved tokenizer so that its tokens spell exactly the text, with no control token."""
     saved["padding"] = saved["truncation"] = None
-    if (decoder := saved["decoder"] or {}).get("type") == "Metaspace":  # llguidance needs it thus
+    if (decoder := saved["decoder"] or {}).get("type") == "Metaspace":  # which llguidance lacks
         space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
         saved["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
     if (saved["normalizer"] or {}).get("type") in ("NFC", "NFKC"):

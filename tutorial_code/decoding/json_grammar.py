@@ -15,14 +15,14 @@ from itertools import combinations
 from typing import Any
 
 from . import grammars
-from .numerals import MOST_PLACES, Numbers, exact
+from .numerals import MAX_PLACES, Numbers, exact
 from .regexes import DATE, TIME, portable
 from .schemas import ENFORCED, Schema
 
-MOST_RULES = 20_000
-MOST_STEP = 10**6  # llguidance goes through every remainder of a `multipleOf`
-MOST_WHITESPACE = 20  # characters in a row. With no bound, a model can write newlines for ever.
-_FLEXIBLE = rf"[\x20\x0A\x0D\x09]{{1,{MOST_WHITESPACE}}}"
+MAX_RULES = 20_000
+MAX_STEP = 10**6  # llguidance goes through every remainder of a `multipleOf`
+MAX_WHITESPACE = 20  # characters in a row. With no bound, a model can write newlines for ever.
+_FLEXIBLE = rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}"
 # The patterns of the comma, of the colon, and of what may stand between any two parts.
 WHITESPACE = {
     "spaced": (", ", ": ", ""),
@@ -100,8 +100,8 @@ class _Writer:
 
     def rule(self, alternatives: Iterable[str]) -> str:
         alternatives = list(alternatives)
-        if len(self.rules) > MOST_RULES:
-            raise ValueError(f"it is too big: its grammar needs more than {MOST_RULES:,} rules")
+        if len(self.rules) > MAX_RULES:
+            raise ValueError(f"it is too big: its grammar needs more than {MAX_RULES:,} rules")
         self.rules[name := f"rule{len(self.rules)}"] = alternatives
         return name
 
@@ -216,10 +216,10 @@ class _Writer:
             return
         # No pattern tells a multiple of 7, but llguidance can. It insists on as many places as the
         # step has, so each number of places is asked for by itself.
-        if integers.step and integers.step > MOST_STEP:
+        if integers.step and integers.step > MAX_STEP:
             raise ValueError(f"'multipleOf' has too many digits: {float(numbers.step or 1)}")
         if integers:
-            zeros = "" if whole else self.pattern(rf"\.0{{1,{MOST_PLACES}}}") + "?"
+            zeros = "" if whole else self.pattern(rf"\.0{{1,{MAX_PLACES}}}") + "?"
             yield f"{self.native(integers.schema('integer'))} {zeros}"
         unit = Fraction(1)
         while not whole and numbers.step and numbers.step % unit:
@@ -256,10 +256,10 @@ class _Writer:
         count = max([1, *(len(first) for first, _ in shapes)])
         later = self.value(other for _, other in shapes)
         rest = self.more(f"{later} {self.space}", least - count, most - count)
-        for place in reversed(range(count)):
-            item = self.value(first[place] if first[place:] else other for first, other in shapes)
-            on = f"{self.comma if place else ''} {item} {self.space} {rest}"
-            rest = self.rule([on, *[""] * (least <= place <= most)])
+        for index in reversed(range(count)):
+            item = self.value(first[index] if first[index:] else other for first, other in shapes)
+            on = f"{self.comma if index else ''} {item} {self.space} {rest}"
+            rest = self.rule([on, *[""] * (least <= index <= most)])
         return self.between(r"\[", rest, r"\]")
 
     def object(self, parts: Parts) -> str:
@@ -313,8 +313,9 @@ def _each(parts: Parts, key: str) -> list[Any]:
     return [part[key] for part in parts if key in part]
 
 
-def _counts(parts: Parts, least: str, most: str) -> tuple[int, float]:
-    return int(max([0, *_each(parts, least)])), min([math.inf, *map(int, _each(parts, most))])
+def _counts(parts: Parts, min_key: str, max_key: str) -> tuple[int, float]:
+    least = int(max([0, *_each(parts, min_key)]))
+    return least, min([math.inf, *map(int, _each(parts, max_key))])
 
 
 def _schemas_of(part: dict[str, Any], name: str) -> list[Any]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-MOST_PLACES = 20  # more than a float holds. With no limit, `0.000…` might never get above 0.
-MOST_FRACTIONS = 1024
+MAX_PLACES = 20  # more than a float holds. With no limit, `0.000…` might never get above 0.
+MAX_FRACTIONS = 1024
 _WHOLE = "(0|[1-9][0-9]*)"
 _POWERS = {k: Fraction(10) ** k for k in range(-307, 309)}  # those that a float holds
 
@@ -61,13 +61,13 @@ class Numbers:
     def decimals(self) -> str | None:
         """Their terminal, if `has_pattern`. None if there are none."""
         if self.step:
-            return self._within(rf"/{_WHOLE}(\.{_fractions(self.step)}0{{0,{MOST_PLACES}}})?/")
+            return self._within(rf"/{_WHOLE}(\.{_fractions(self.step)}0{{0,{MAX_PLACES}}})?/")
         if self.low is None and self.high is None:
             plain: str | None = rf"/-?{_WHOLE}(\.[0-9]+)?([eE][+-]?[0-9][0-9]?)?/"
         else:
             # A bound such as 1e-30 needs more places. The float next to 0 does not count.
             small = [abs(x) for x in (self.low, self.high) if x and abs(x) > 1e-307]
-            places = MOST_PLACES - min(0, math.floor(math.log10(min(small, default=1))))
+            places = MAX_PLACES - min(0, math.floor(math.log10(min(small, default=1))))
             shape = rf"/{_WHOLE}(\.[0-9]{{1,{places}}})?/"
             plain = self.multiples(Fraction(1, 10**places))._within(shape)
         ways = [plain, self._scientific(""), self._negated()._scientific("-")]
@@ -78,7 +78,7 @@ class Numbers:
         """Whether a number's fraction alone tells if it is a multiple, as with 0.25 but not 3."""
         if not self.step:
             return True
-        few = int(str(self.step.denominator).rstrip("0")) <= MOST_FRACTIONS
+        few = int(str(self.step.denominator).rstrip("0")) <= MAX_FRACTIONS
         return few and self.step.numerator == 1
 
     def _negated(self) -> "Numbers":
@@ -102,13 +102,13 @@ class Numbers:
         low, high = self.low or 0, math.inf if self.high is None else self.high
         powers = [k for k in range(-307, 308) if low <= _POWERS[k] and _POWERS[k + 1] <= high]
         ways = "|".join(f"-0?{-k}" if k < 0 else rf"\+?0?{k}" for k in powers)
-        return rf"/{sign}[1-9](\.[0-9]{{1,{MOST_PLACES}}})?[eE]({ways})/" if ways else None
+        return rf"/{sign}[1-9](\.[0-9]{{1,{MAX_PLACES}}})?[eE]({ways})/" if ways else None
 
 
 def _bounds(
     schemas: list[dict[str, Any]], key: str, exclusive: str, inwards: float
 ) -> list[Fraction]:
-    """Inclusive ones. An exclusive one moves to the next float, since a reader rounds to floats."""
+    """Inclusive ones. An exclusive one moves to the next float, since a parser rounds to floats."""
     bounds = [schema[key] for schema in schemas if key in schema]
     for schema in schemas:
         bound = schema.get(exclusive, False)

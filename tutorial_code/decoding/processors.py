@@ -49,18 +49,6 @@ class BoundConstraint(RowProcessor, Protocol):
         """The ids that are sure to come next, if there are any."""
 
 
-class Reader(Protocol):
-    """Has read a row's new tokens so far. It never changes, so rows that fork can share it."""
-
-    def allowed(self) -> Tensor:
-        """A new mask [V] of the tokens after which the text can still come to match."""
-
-    def is_match(self) -> bool:
-        """Whether the text so far matches in full."""
-
-    def after(self, token_id: int) -> "Reader": ...
-
-
 @runtime_checkable
 class AnyConstraint(Protocol):
     """A `Constraint`, as the core knows it."""

@@ -1,4 +1,4 @@
-"""The `Reader`s behind `Constraint.after_thinking`: free text, a marker, and then the answer."""
+"""The matcher behind `Constraint.after_thinking`: free text, a marker, and then the answer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..stopping import held_back
 from ..text.tokenising import Tokenizer
-from .processors import Reader
+from .matchers import Matcher, Trie
 
 # These take a pass over the vocabulary. By tokenizer, and then by its size, the model's and `end`.
 _MASKS: WeakKeyDictionary[Any, dict[tuple[int, int, str], list[Tensor]]] = WeakKeyDictionary()
@@ -25,7 +25,7 @@ class Thinking:
 
     end: str
     budget: int  # the tokens that are left
-    answer: Reader
+    answer: Matcher
     masks: list[Tensor]  # by how many characters of the marker the text ends with
     text_of: Callable[[list[int]], str]
     closings: list[list[int]]  # the ids that spell `end[n:]`, for each n
@@ -38,7 +38,7 @@ class Thinking:
     def is_match(self) -> bool:
         return False
 
-    def after(self, token_id: int) -> Reader:
+    def after(self, token_id: int) -> Matcher:
         marker, tail = self.end.rstrip(), (*self.tail[-len(self.end.encode()) :], token_id)
         text = self.text_of(list(tail))
         if marker in text:
@@ -48,34 +48,18 @@ class Thinking:
             return self.close(begun)
         return replace(self, budget=self.budget - 1, tail=tail, begun=begun)
 
-    def close(self, written: int) -> Reader:
+    def close(self, written: int) -> Matcher:
         """Force the rest of `end`, of which so many characters are there already."""
-        reader = self.answer
+        matcher = self.answer
         for token_id in reversed(self.closings[min(written, len(self.end))]):
-            reader = Forced(token_id, reader, len(self.masks[0]))
-        return reader
-
-
-@dataclass(frozen=True)
-class Forced:
-    token_id: int
-    then: Reader
-    vocab_size: int
-
-    def allowed(self) -> Tensor:
-        return torch.arange(self.vocab_size, device="cpu") == self.token_id
-
-    def is_match(self) -> bool:
-        return False
-
-    def after(self, token_id: int) -> Reader:
-        return self.then
+            matcher = Trie(len(self.masks[0]), {token_id: matcher})
+        return matcher
 
 
 def masks_for(
     end: str, tokenizer: Tokenizer, vocab_size: int, text_of: Callable[[list[int]], str]
 ) -> list[Tensor]:
-    """Any token with a text, unless it completes the marker and goes on with other than `end`."""
+    """The masks of `Thinking`. They bar tokens with no text, and those that would spoil `end`."""
     built, key = _MASKS.setdefault(tokenizer, {}), (len(tokenizer), vocab_size, end)
     if key not in built:
         marker, known = end.rstrip(), set(tokenizer.get_vocab().values())

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE): each pair of features is turned by position * frequency."""
+"""Rotary position embeddings (RoPE): each pair of features is rotated by position * frequency."""
 
 import math
 from typing import Any
@@ -61,7 +61,7 @@ class Rope:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn queries or keys [B, H, T, D] to their positions."""
+    """Rotate queries or keys [B, H, T, D] to their positions."""
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 

@@ -79,7 +79,7 @@ def _drop_old_turns(
     """The system prompt, and the latest turns of a chat that is too long (chapter 10).
 
     Whenever the cut moves, a kept cache loses all that follows the system prompt. So we cut only at
-    marks, which lie half the room apart and stay where they are as the chat grows.
+    certain turns, which lie half the room apart and stay the same as the chat grows.
     """
     starts = _turn_starts(messages)
     system = messages[: starts[0]]
@@ -89,17 +89,17 @@ def _drop_old_turns(
             f"which is more than max_tokens={max_tokens}"
         )
     spacing = max(1, (max_tokens - size([*system, {"role": "user", "content": ""}])) // 2)
-    marks, total = [starts[0]], 0
+    cut_points, total = [starts[0]], 0
     for start, end in pairwise(starts):
         # With the next message after it, since a template may write an old turn differently.
         tokens = size(messages[start : end + 1]) - size(messages[end : end + 1])
         if (total + tokens) // spacing > total // spacing:
-            marks.append(start)
+            cut_points.append(start)
         total += tokens
 
     cut = starts[-1]
-    # If even the last mark is too early, as before a long message, any turn after it will do.
-    for start in reversed([*marks, *(start for start in starts if start > marks[-1])]):
+    # If even the last of those is too early, as before a long message, any turn after it will do.
+    for start in reversed([*cut_points, *(start for start in starts if start > cut_points[-1])]):
         if size(system + messages[start:]) > max_tokens:
             break
         cut = start

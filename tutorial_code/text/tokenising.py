@@ -9,14 +9,14 @@ Tokenizer = Any  # a transformers tokenizer; naming its class would import trans
 
 # A tokenizer takes hundreds of bytes of memory for each character. Real text has about four
 # characters to a token, so these limits refuse only what could never fit a context.
-MOST_CHARACTERS = 10_000_000
-MOST_CHARACTERS_PER_TOKEN = 100
+MAX_CHARACTERS = 10_000_000
+MAX_CHARACTERS_PER_TOKEN = 100
 _TAIL = 32  # a word of up to this many tokens can be split anew at a join
 
 
 def longest_text(context_length: int | None) -> int:
     """The most characters that we give to a tokenizer at once."""
-    return min(MOST_CHARACTERS_PER_TOKEN * (context_length or MOST_CHARACTERS), MOST_CHARACTERS)
+    return min(MAX_CHARACTERS_PER_TOKEN * (context_length or MAX_CHARACTERS), MAX_CHARACTERS)
 
 
 def tokenise(

@@ -65,7 +65,7 @@ def grade(
 
     grades = []
     for index, ids in enumerate(row[prompt_length:] for row in rows):
-        end = next((place for place, token in enumerate(ids) if token in ends), len(ids))
+        end = next((at for at, token in enumerate(ids) if token in ends), len(ids))
         at_stop_id = end < len(ids)
         while not at_stop_id and end and ids[end - 1] == tokenizer.pad_token_id:
             end -= 1  # fill with no stop id before it: a stop string or a criterion ended the row
