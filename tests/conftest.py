@@ -5,8 +5,7 @@ from functools import cache
 import pytest
 import tiny
 
-from tutorial_code import continuous, load
-from tutorial_code.engine.pages import PagePool
+from tutorial_code import Engine, load
 
 
 def pytest_addoption(parser):
@@ -57,12 +56,18 @@ def smol():
 
 
 @pytest.fixture
-def pools(monkeypatch):
-    """The pools that the loop makes. Afterwards, every page of each must be free."""
-    made = []
-    monkeypatch.setattr(continuous, "PagePool", lambda *a: made.append(PagePool(*a)) or made[-1])
+def engines(monkeypatch):
+    """The engines that a test makes. Afterwards, only unfinished requests may hold pages."""
+    made, start = [], Engine._take_arrivals_and_aborts
+
+    def noting(engine):
+        if engine not in made:
+            made.append(engine)
+        start(engine)
+
+    monkeypatch.setattr(Engine, "_take_arrivals_and_aborts", noting)
     yield made
     assert made
-    for pool in made:
-        assert sorted(pool.free) == list(range(len(pool.users)))
-        assert not any(pool.users)
+    for engine in made:
+        running = engine.scheduler.running
+        engine.runner.pages.check_integrity(running if engine.has_unfinished_requests() else [])

@@ -11,29 +11,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import Arrival as Arrival
     from .api import generate as generate
+    from .api import generate_continuous as generate_continuous
+    from .api import generate_speculative as generate_speculative
     from .api import stream as stream
+    from .api import stream_continuous as stream_continuous
     from .cache import KVCache as KVCache
-    from .continuous import Arrival as Arrival
-    from .continuous import generate_continuous as generate_continuous
-    from .continuous import stream_continuous as stream_continuous
     from .decoding.beams import generate_beams as generate_beams
+    from .decoding.by_hand import decode_step as decode_step
+    from .decoding.by_hand import prefill as prefill
     from .decoding.constraints import Constraint as Constraint
-    from .engine.drafts import generate_speculative as generate_speculative
-    from .engine.results import Completion as Completion
-    from .engine.results import Event as Event
-    from .engine.results import logprob_tensor as logprob_tensor
-    from .engine.results import to_tensors as to_tensors
-    from .engine.runner import decode_step as decode_step
+    from .engine.engine import Engine as Engine
+    from .engine.runner import current_pass as current_pass
     from .hf.loop import hf_generate as hf_generate
     from .hf.loop import hf_loop as hf_loop
     from .models.attention import attention_mask as attention_mask
     from .models.attention import fused_attention as fused_attention
     from .models.attention import reference_attention as reference_attention
     from .models.loading import load as load
-    from .prefix import Prefix as Prefix
-    from .prefix import prefill as prefill
-    from .prompt_cache import PromptCache as PromptCache
+    from .results import Completion as Completion
+    from .results import Event as Event
+    from .results import logprob_tensor as logprob_tensor
+    from .results import to_tensors as to_tensors
+    from .reuse.prefix import Prefix as Prefix
+    from .reuse.prompt_cache import PromptCache as PromptCache
     from .sampling import Sampling as Sampling
     from .text.chats import chat_prompt as chat_prompt
     from .tools.grading import grade as grade
@@ -43,36 +45,38 @@ if TYPE_CHECKING:
     from .tools.trace import Trace as Trace
 
 _HOMES = {
-    "Arrival": "continuous",
-    "Completion": "engine.results",
+    "Arrival": "api",
+    "Completion": "results",
     "Constraint": "decoding.constraints",
-    "Event": "engine.results",
+    "Engine": "engine.engine",
+    "Event": "results",
     "KVCache": "cache",
-    "Prefix": "prefix",
-    "PromptCache": "prompt_cache",
+    "Prefix": "reuse.prefix",
+    "PromptCache": "reuse.prompt_cache",
     "Sampling": "sampling",
     "Trace": "tools.trace",
     "attention_mask": "models.attention",
     "chat_prompt": "text.chats",
     "check_batch_invariance": "tools.invariance",
     "check_model": "tools.model_check",
-    "decode_step": "engine.runner",
+    "current_pass": "engine.runner",
+    "decode_step": "decoding.by_hand",
     "fused_attention": "models.attention",
     "generate": "api",
     "generate_beams": "decoding.beams",
-    "generate_continuous": "continuous",
-    "generate_speculative": "engine.drafts",
+    "generate_continuous": "api",
+    "generate_speculative": "api",
     "grade": "tools.grading",
     "hf_generate": "hf.loop",
     "hf_loop": "hf.loop",
     "load": "models.loading",
-    "logprob_tensor": "engine.results",
-    "prefill": "prefix",
+    "logprob_tensor": "results",
+    "prefill": "decoding.by_hand",
     "reference_attention": "models.attention",
     "score": "tools.scoring",
     "stream": "api",
-    "stream_continuous": "continuous",
-    "to_tensors": "engine.results",
+    "stream_continuous": "api",
+    "to_tensors": "results",
 }
 __all__ = list(_HOMES)
 

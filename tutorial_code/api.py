@@ -1,26 +1,36 @@
-"""The main loop: a batch of rows that step together and leave as they finish (chapters 1 to 5).
+"""`generate` and its relatives. Each adds its prompts to an `Engine`, and steps until they end."""
 
-Start at `_step_together`, at the end of this file. It is the loop of `minimal.py`.
-"""
-
-import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from .engine.options import Constraints, Limits, Options, Processors, Samplings, Stops
-from .engine.request import Row, rows_of_prompt
-from .engine.results import Completion, Event, collect
-from .engine.runner import Runner
-from .engine.sampler import choose
-from .forced import forced_ids, run_ahead
-from .grouped_cache import GroupedCache
-from .prefix import Prefix, copy_prefix, encode_with_prefix
-from .reuse import KeyStore
-from .text.prompts import Prompts, Tokenizer
+from .checks import check_int
+from .engine.engine import Engine
+from .engine.options import Constraints, Limits, Processors, Samplings, Stops
+from .engine.request import Request
+from .results import Completion, Event
+from .reuse.prefix import Prefix
+from .reuse.prompt_cache import PromptCache
+from .text.prompts import Prompt, Prompts, Tokenizer, split_prompts
 from .tools.trace import Trace
+
+SHORTEST_NAP, LONGEST_NAP = 0.001, 0.01  # seconds between two looks for work, when there is none
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A prompt and when it came, so that a trace counts the time that it spent in your queue."""
+
+    prompt: Prompt
+    time: float = field(default_factory=time.perf_counter)
 
 
 def generate(
@@ -38,7 +48,7 @@ def generate(
     ignore_eos: bool = False,
     skip_special_tokens: bool = True,
     prefix: Prefix | None = None,
-    prompt_cache: KeyStore | None = None,
+    prompt_cache: PromptCache | None = None,
     attention_mask: Tensor | None = None,
     logits_processors: Processors = (),
     constraint: Constraints = None,
@@ -47,6 +57,8 @@ def generate(
     use_cache: bool = True,
     shrink: bool = True,
     prefill_chunk: int = 512,
+    draft: Any = None,
+    lookahead: int = 0,
     trace: Trace | None = None,
 ) -> list[Completion]:
     """Continue each prompt. Returns `n` completions for each, in one list, in the prompts' order.
@@ -78,35 +90,12 @@ def generate(
         use_cache: False computes the whole sequence at every step: the slow reference.
         shrink: False keeps finished rows in the batch, and never runs unlike rows apart.
         prefill_chunk: the most prompt tokens per row in one forward pass.
+        draft: a smaller model with the same vocabulary, which proposes the draft tokens. With None,
+            they are looked up in each row's own text.
+        lookahead: the most draft tokens for a row in one step. 0 turns speculation off.
         trace: a `Trace` to fill.
     """
-    events = _start(
-        model,
-        prompts,
-        tokenizer=tokenizer,
-        max_new_tokens=max_new_tokens,
-        min_new_tokens=min_new_tokens,
-        sampling=sampling,
-        n=n,
-        top_logprobs=top_logprobs,
-        stop_ids=stop_ids,
-        stop=stop,
-        ignore_eos=ignore_eos,
-        skip_special_tokens=skip_special_tokens,
-        prefix=prefix,
-        prompt_cache=prompt_cache,
-        attention_mask=attention_mask,
-        logits_processors=logits_processors,
-        constraint=constraint,
-        window=window,
-        sinks=sinks,
-        use_cache=use_cache,
-        shrink=shrink,
-        prefill_chunk=prefill_chunk,
-        trace=trace,
-        is_stream=False,
-    )
-    return collect(events)
+    return collect(_start(_arguments(locals(), generate), is_stream=False))
 
 
 def stream(
@@ -124,7 +113,7 @@ def stream(
     ignore_eos: bool = False,
     skip_special_tokens: bool = True,
     prefix: Prefix | None = None,
-    prompt_cache: KeyStore | None = None,
+    prompt_cache: PromptCache | None = None,
     attention_mask: Tensor | None = None,
     logits_processors: Processors = (),
     constraint: Constraints = None,
@@ -133,148 +122,191 @@ def stream(
     use_cache: bool = True,
     shrink: bool = True,
     prefill_chunk: int = 512,
+    draft: Any = None,
+    lookahead: int = 0,
     trace: Trace | None = None,
 ) -> Generator[Event, None, None]:
     """`generate`, as an `Event` for each token as it comes. Bad arguments are refused at once."""
-    return _start(
-        model,
-        prompts,
-        tokenizer=tokenizer,
-        max_new_tokens=max_new_tokens,
-        min_new_tokens=min_new_tokens,
-        sampling=sampling,
-        n=n,
-        top_logprobs=top_logprobs,
-        stop_ids=stop_ids,
-        stop=stop,
-        ignore_eos=ignore_eos,
-        skip_special_tokens=skip_special_tokens,
-        prefix=prefix,
-        prompt_cache=prompt_cache,
-        attention_mask=attention_mask,
-        logits_processors=logits_processors,
-        constraint=constraint,
-        window=window,
-        sinks=sinks,
-        use_cache=use_cache,
-        shrink=shrink,
-        prefill_chunk=prefill_chunk,
-        trace=trace,
-        is_stream=True,
-    )
+    return _start(_arguments(locals(), stream), is_stream=True)
 
 
-def _start(
+def generate_speculative(
+    model: Any, prompts: Prompts, *, draft: Any = None, lookahead: int = 8, **options: Any
+) -> list[Completion]:
+    """`generate` with draft tokens: the same tokens when greedy, or else the same distribution."""
+    check_int("lookahead", lookahead, 1)
+    return generate(model, prompts, draft=draft, lookahead=lookahead, **options)
+
+
+def generate_continuous(
+    model: Any, prompts: Prompts | Iterable[Prompt | Arrival | None], **options: Any
+) -> list[Completion]:
+    """`generate` for many prompts, at most `max_batch` rows at a time. See `stream_continuous`."""
+    return collect(stream_continuous(model, prompts, **options))
+
+
+def stream_continuous(
     model: Any,
-    prompts: Prompts,
+    prompts: Prompts | Iterable[Prompt | Arrival | None],
     *,
-    tokenizer: Tokenizer,
-    prefix: Prefix | None,
-    prompt_cache: KeyStore | None,
-    attention_mask: Tensor | None,
-    window: int | None,
-    sinks: int | Sequence[int],
-    use_cache: bool,
-    shrink: bool,
-    prefill_chunk: int,
-    trace: Trace | None,
-    is_stream: bool,
-    **for_rows: Any,
-) -> Generator[Event, None, None]:
-    """Check the arguments and make the rows. The loop runs only as its events are asked for."""
-    if prefix is not None and prompt_cache is not None:
-        raise ValueError("prefix and prompt_cache cannot be used together: pass whole prompts")
-    runner = Runner(
-        model,
-        prefill_chunk=prefill_chunk,
-        use_cache=use_cache,
-        split_rows=shrink,
-        prompt_cache=prompt_cache,
-        trace=trace,
-    )
-    runner.use_window(window, sinks, has_prefix=prefix is not None)
-    sequences = encode_with_prefix(runner.model, prefix, prompts, tokenizer, attention_mask)
-    if runner.window:
-        runner.window.check_count(len(sequences))
-    options = Options(runner.model, len(sequences), tokenizer=tokenizer, **for_rows)
-    rows = [row for i, ids in enumerate(sequences) for row in rows_of_prompt(i, ids, options)]
-    if use_cache:
-        runner.go_uncached_if_need_be(max((row.max_length - 1 for row in rows), default=0))
-    batches = runner.batches(rows)  # just one, unless there are hundreds of rows
-    for batch in batches:
-        runner.check_memory(sum(min(row.min_length, runner.most_keys) for row in batch))
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> "EventStream":
+    """Continuous batching, as an `Event` for each token. It takes the arguments of `Engine`, and
+    those of `generate` but `shrink`.
 
-    def events() -> Generator[Event, None, None]:
-        for batch in batches:
-            yield from _step_together(runner, batch, prefix, shrink, is_stream)
-
-    return runner.recorder.watch(events())  # the same events: it only fills the trace
+    A list of prompts is checked at once. An iterator is read, and checked, one prompt at a time
+    as the batch has room, and only the active rows are held. It may yield None for "nothing has
+    come yet", and the rows that are running go on.
+    """
+    engine = _engine(model, options, is_stream=True)
+    is_lazy = isinstance(prompts, Iterable) and not isinstance(prompts, Sized)
+    if is_lazy and attention_mask is None:
+        return EventStream(_Call(engine, prompts, None, options))
+    given = split_prompts(prompts, attention_mask, options.get("prefix"))
+    return EventStream(_Call(engine, given, len(given), options))
 
 
-def _read_prompts(
-    runner: Runner, rows: list[Row], cache: GroupedCache, prefix: Prefix | None
-) -> Tensor:
-    """Fill an empty cache, and return logits [B, V]. Rows of one prompt get copies of its keys."""
-    readers = {row.prompt_number: place for place, row in enumerate(rows)}  # one for each prompt
-    sequences = [rows[place].ids for place in readers.values()]
-    cache.reorder(readers.values())
-    if prefix is not None:
-        copy_prefix(prefix, runner, cache, sequences, readers.keys())
-    runner.reuse.restore(cache, sequences)
-    logits = runner.feed(sequences, cache, trace_as_prefill=True)[:, -1]
-    if len(readers) == len(rows):
-        return logits
-    place_of = {number: place for place, number in enumerate(readers)}
-    sources = [place_of[row.prompt_number] for row in rows]
-    with runner.recorder.timing("cache"):
-        cache.reorder(sources)
-    runner.recorder.trace.tokens_shared += sum(len(r.ids) for r in rows) - sum(map(len, sequences))
-    return logits[sources]
+def collect(events: Iterable[Event]) -> list[Completion]:
+    """Run a stream to its end. The completions come in the order of the prompts."""
+    done = {event.row: event.completion for event in events if event.completion is not None}
+    return [done[row] for row in range(len(done))]
 
 
-@contextmanager
-def _saving_if_stopped(runner: Runner, rows: list[Row], cache: GroupedCache) -> Iterator[None]:
-    """A prompt cache also gets the replies that Ctrl-C or the closing of a stream cuts short."""
-    try:
-        yield
-    except (KeyboardInterrupt, GeneratorExit):
-        for place, row in enumerate(rows):
-            if row.token_ids and not row.finished:  # its newest token's keys may be half written
-                runner.reuse.save(cache, place, row.ids[:-1])
-        raise
+def _arguments(variables: dict[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
+    """A function's own arguments, from its variables, to which a debugger may have added some."""
+    return {name: variables[name] for name in inspect.signature(function).parameters}
 
 
-def _step_together(
-    runner: Runner, rows: list[Row], prefix: Prefix | None, shrink: bool, is_stream: bool
-) -> Generator[Event, None, None]:
-    """The loop. Pads and positions are not here: `feed` works them out from the cache's lengths."""
-    yield from (row.empty_event() for row in rows if row.finished)  # these asked for no tokens
-    cache = runner.cache_for(rows)
+def _engine(model: Any, options: dict[str, Any], *, is_stream: bool) -> Engine:
+    """Takes the engine's own arguments out of `options`."""
+    own = Engine.__init__.__kwdefaults__ or {}
+    given = {name: options.pop(name) for name in own if name in options and name != "tokenizer"}
+    engine = Engine(model, **given)
+    if engine.connector:
+        engine.connector.watches_model = is_stream
+    return engine
 
-    for step in itertools.count():
-        if all(row.finished for row in rows):
-            return
-        # 1. Finished rows leave the cache and the batch. A row's place is the same in both.
-        if shrink:
-            places = cache.drop(place for place, row in enumerate(rows) if row.finished)
-            rows = [rows[place] for place in places]
 
-        with _saving_if_stopped(runner, rows, cache):
-            # 2. The model reads what the cache lacks: first the prompts, and then one token a row.
-            forced = forced_ids(runner, rows) if step else []  # only a constraint forces any
-            if step == 0:
-                choices = choose(rows, _read_prompts(runner, rows, cache, prefix))
-            elif any(forced):
-                choices = run_ahead(runner, rows, cache, forced)
-            else:
-                choices = choose(rows, runner.feed([row.ids for row in rows], cache)[:, -1])
-            runner.recorder.step([row.index for row in rows], forced=sum(map(len, forced)))
-            if is_stream:
-                runner.reuse.check_model()
+def _start(options: dict[str, Any], *, is_stream: bool) -> "EventStream":
+    """`generate` has all its prompts at hand, and wants them done soonest, not answered evenly."""
+    prompts, mask = options.pop("prompts"), options.pop("attention_mask")
+    shrink, lookahead = options.pop("shrink"), options["lookahead"]
+    engine = _engine(options.pop("model"), options, is_stream=is_stream)
+    scheduler, runner = engine.scheduler, engine.runner
+    scheduler.token_budget = sys.maxsize
+    scheduler.max_batch = max(runner.max_rows // (lookahead + 1), 16) if shrink else sys.maxsize
+    scheduler.shrinks = scheduler.shares_pages = runner.splits_rows = bool(shrink)
+    given = split_prompts(prompts, mask, options["prefix"])
+    call = _Call(engine, given, len(given), options)
+    first = list(call.unfinished.values())[: scheduler.max_batch]
+    engine.check_fits_in_memory(sum(map(_sure_length, first)))
+    return EventStream(call)
 
-            # 3. Each row gets its next token, and ends if that is a stop or reaches its limit.
-            for row, choice in choices:
-                event = row.append(choice)
-                if row.finished:
-                    runner.reuse.save(cache, rows.index(row), row.ids[:-1])
-                yield event
+
+def _sure_length(request: Request) -> int:
+    """How many tokens its pages are sure to hold at its end. Forks share their prompt's."""
+    options = request.options
+    may_stop = options.stop_ids or options.stop_strings or options.constraint
+    length = options.min_new_tokens if may_stop else options.max_new_tokens
+    length += 0 if request.row % options.n else len(request.prompt_ids)
+    return min(length, request.sinks + (request.window or length)) if request.use_cache else 0
+
+
+class EventStream(Generator[Event, None, None]):
+    """A generator of one call's events. Any thread may cancel one of its rows, or close it."""
+
+    def __init__(self, call: "_Call") -> None:
+        # Only the generator holds the call, so that the KV cache is freed when it ends.
+        self._events, self._num_rows = call.events(), call.num_rows
+        self._to_cancel, self._closed = call.to_cancel, call.closed
+
+    def cancel(self, row: int) -> None:
+        """End this row at the next step. Its last event has the `finish_reason` "cancelled"."""
+        row = check_int("row", row, 0)
+        if self._num_rows is not None and row >= self._num_rows:
+            raise ValueError(f"there is no row {row} to cancel, as the call has {self._num_rows}")
+        self._to_cancel.append(row)
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(ValueError):  # another thread is inside the generator, and will see the flag
+            self._events.close()
+
+    def __next__(self) -> Event:  # not inherited, so that a warning names the reader's own line
+        return self.send(None)
+
+    def send(self, value: None) -> Event:
+        if self._closed.is_set():
+            self.close()
+            raise StopIteration
+        return self._events.send(value)
+
+    def throw(self, *error: Any) -> Event:
+        return self._events.throw(*error)
+
+
+class _Call:
+    """Gives an engine one call's prompts: all at once if there is a `count`, or as they come."""
+
+    def __init__(
+        self, engine: Engine, prompts: Any, count: int | None, options: dict[str, Any]
+    ) -> None:
+        with engine.runner.timing("total"):
+            self.engine, self.options = engine, engine.check_options(count, **options)
+        self.prompts: Iterator[Prompt | Arrival | None] = iter(prompts if count is None else ())
+        self.num_prompts, self.num_rows = 0, None if count is None else count * self.options.n
+        self.unfinished: dict[int, Request] = {}  # by row
+        self.to_cancel: deque[int] = deque()
+        self.closed = threading.Event()
+        for prompt in () if count is None else prompts:
+            self.add(prompt)
+
+    def add(self, item: Prompt | Arrival) -> None:
+        arrival = item if isinstance(item, Arrival) else Arrival(item)
+        with self.engine.runner.timing("total"):
+            requests = self.engine.make_requests(self.options, self.num_prompts, arrival.prompt)
+        self.unfinished |= {request.row: request for request in requests}
+        self.engine.submit(requests, arrival.time)
+        self.num_prompts += 1
+
+    def events(self) -> Generator[Event, None, None]:
+        engine, nap, cancelled = self.engine, SHORTEST_NAP, set[int]()
+        try:
+            while not self.closed.is_set() and (self._read_prompts() or self.unfinished):
+                cancelled |= {self.to_cancel.popleft() for _ in range(len(self.to_cancel))}
+                for row in [row for row in cancelled if row < self.num_prompts * self.options.n]:
+                    cancelled.remove(row)  # the others have yet to arrive
+                    if row in self.unfinished:
+                        engine.abort(self.unfinished[row])
+                if not self.unfinished:
+                    time.sleep(nap)
+                    nap = min(2 * nap, LONGEST_NAP)
+                    continue
+                nap = SHORTEST_NAP
+                for event in engine.step():
+                    if event.completion:
+                        del self.unfinished[event.row]
+                        if event.completion.error:
+                            raise event.completion.error
+                    yield event
+        except (KeyboardInterrupt, GeneratorExit):
+            self.closed.set()
+            raise
+        finally:
+            if engine.connector and self.closed.is_set():  # a reply that is cut short is kept too
+                for request in engine.scheduler.running:
+                    engine.connector.save(request)
+
+    def _read_prompts(self) -> bool:
+        """As many as have come and the batch has room for. False once there are no more."""
+        while len(self.unfinished) < self.engine.scheduler.max_batch:
+            try:
+                item = next(self.prompts)
+            except StopIteration:
+                self.options.check_count(self.num_prompts)
+                return False
+            if item is None:
+                break
+            self.add(item)
+        return True

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .api import generate
+from .api import generate_continuous
 from .checks import check_ids, check_int
-from .continuous import generate_continuous
-from .engine.runner import Runner
+from .engine.runner import ModelRunner
 from .models.loading import load
-from .models.ready import on_protocol
+from .reuse.connector import KVConnector
 from .sampling import Sampling
 from .text.tokenising import Tokenizer
 from .tools.scoring import Pair, score_ids
@@ -86,7 +85,7 @@ class HarnessModel(TemplateLM):
             raise ValueError("the harness gives text, so the model needs a tokenizer")
         is_auto = str(batch_size).startswith("auto")
         self.batch_size = check_int("batch_size", int(max_batch_size if is_auto else batch_size), 1)
-        context = on_protocol(self.model).context_length
+        context = ModelRunner(self.model).context_length
         self.max_length = context if max_length is None else check_int("max_length", max_length, 1)
         if self.max_length > context:
             raise ValueError(f"max_length={max_length} is above the model's context of {context}")
@@ -132,13 +131,13 @@ class HarnessModel(TemplateLM):
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         """The harness's `loglikelihood` tokenises each pair of texts, and then calls this."""
-        runner, results = Runner(self.model), {}
+        runner, results = ModelRunner(self.model), {}
         pairs = [self._cut(context, target, runner) for _, context, target in requests]
         order = sorted(range(len(pairs)), key=pairs.__getitem__)  # so that neighbours share most
         with tqdm(total=len(pairs), desc="Scoring", disable=disable_tqdm) as bar:
             for start in range(0, len(order), SCORED_AT_A_TIME):
                 rows = order[start : start + SCORED_AT_A_TIME]
-                scores = score_ids(Runner(self.model), [pairs[row] for row in rows])
+                scores = score_ids(KVConnector(runner, None), [pairs[row] for row in rows])
                 for row, each in zip(rows, scores, strict=True):
                     results[row] = sum(each.logprobs, 0.0), each.is_greedy
                     if (texts := requests[row][0]) is not None:
@@ -146,12 +145,12 @@ class HarnessModel(TemplateLM):
                 bar.update(len(rows))
         return [results[row] for row in range(len(pairs))]
 
-    def _cut(self, context: list[int], target: list[int], runner: Runner) -> Pair:
+    def _cut(self, context: list[int], target: list[int], runner: ModelRunner) -> Pair:
         """A long context loses its start. The last id is only judged, so it takes no room."""
         room = self.max_length + 1 - len(target)
         if room < 1:
             raise ValueError(f"a continuation has {len(target)} tokens, over {self.max_length=}")
-        context, vocab_size = context[-room:] or [self.prefix_token_id], runner.model.vocab_size
+        context, vocab_size = context[-room:] or [self.prefix_token_id], runner.vocab_size
         return check_ids("a text", context, vocab_size), check_ids("a text", target, vocab_size)
 
     def loglikelihood_rolling(
@@ -206,10 +205,7 @@ class HarnessModel(TemplateLM):
         options = {"max_new_tokens": max_new, "stop": stops, "sampling": Sampling(**settings)}
         # Special tokens stay in the text, since a stop string may hold one.
         options |= {"tokenizer": self.tokenizer, "skip_special_tokens": False}
-        if on_protocol(self.model).why_no_cache(max(map(len, prompts)) + max_new):
-            rows = generate(self.model, prompts, **options)
-        else:  # this loop reads a few-shot start only once
-            rows = generate_continuous(self.model, prompts, max_batch=self.batch_size, **options)
+        rows = generate_continuous(self.model, prompts, max_batch=self.batch_size, **options)
         return [self._answer(row.token_ids, stops) for row in rows]
 
     def _answer(self, ids: list[int], stops: list[str]) -> str:

@@ -11,7 +11,6 @@ from torch import Tensor
 from .checks import check_int
 from .padding import pad_left
 
-
 FinishReason = Literal["stop", "length", "cancelled", "invalid", "error"]
 
 

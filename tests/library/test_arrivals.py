@@ -21,28 +21,28 @@ from tutorial_code import (
     PromptCache,
     Sampling,
     Trace,
+    api,
     generate,
     generate_continuous,
     load,
-    scheduler,
     stream_continuous,
 )
-from tutorial_code.engine.results import collect
+from tutorial_code.api import collect
 
 
 @pytest.fixture
 def naps(monkeypatch):
     """How long the loop asked to sleep each time. It does not really sleep."""
     asked = []
-    monkeypatch.setattr(scheduler, "time", SimpleNamespace(sleep=asked.append))
+    monkeypatch.setattr(api, "time", SimpleNamespace(sleep=asked.append))
     return asked
 
 
-def pages_in_use(pool):
-    return sum(map(bool, pool.users))
+def pages_in_use(engine):
+    return sum(map(bool, engine.runner.pages.ref_counts))
 
 
-def test_running_rows_go_on_while_nothing_comes(pools, naps):
+def test_running_rows_go_on_while_nothing_comes(engines, naps):
     trace, arrivals = Trace(), iter([[3], None, None, [4], None])
     rows = generate_continuous(Scripted([5]), arrivals, max_new_tokens=[4, 1], trace=trace)
     assert [row.prompt_ids for row in rows] == [[3], [4]]
@@ -50,7 +50,7 @@ def test_running_rows_go_on_while_nothing_comes(pools, naps):
     assert not naps
 
 
-def test_with_nothing_to_do_the_loop_sleeps_and_wakes_sooner_after_work(pools, naps):
+def test_with_nothing_to_do_the_loop_sleeps_and_wakes_sooner_after_work(engines, naps):
     generate_continuous(Scripted([5]), iter([*[None] * 7, [3], None, None]), max_new_tokens=1)
     assert naps == [0.001, 0.002, 0.004, 0.008, 0.01, 0.01, 0.01, 0.001]
 
@@ -68,7 +68,7 @@ def test_none_in_a_list_is_an_error():
         stream_continuous(Scripted([5]), [[3], None])
 
 
-def test_timelines_give_each_rows_wait_first_token_and_gaps(pools):
+def test_timelines_give_each_rows_wait_first_token_and_gaps(engines):
     trace, long_ago = Trace(), time.perf_counter() - 100
     arrivals = iter([Arrival([3], long_ago), None, Arrival([4]), [6]])
     options = {"max_new_tokens": [3, 2, 0], "max_batch": 1, "n": 2, "trace": trace}
@@ -85,24 +85,26 @@ def test_timelines_give_each_rows_wait_first_token_and_gaps(pools):
     assert (empty.wait, empty.time_to_first_token, empty.gaps) == (None, None, [])
 
 
-def test_a_preempted_row_keeps_the_time_of_its_first_seat(pools):
+def test_a_preempted_row_keeps_the_time_of_its_first_admission(engines):
     how = {"cache_tokens": 12, "page_size": 2, "trace": (trace := Trace())}
     generate_continuous(Scripted([5]), [[3], [4]], max_new_tokens=10, **how)
     assert trace.preemptions and trace.timelines[1].seated < trace.timelines[0].tokens[0]
 
 
-def test_cancelling_frees_the_pages_at_once_and_gives_no_more_tokens(pools):
-    events = stream_continuous(Scripted([5]), [[3] * 9, [4] * 20], max_new_tokens=3, page_size=4)
-    assert isinstance(events, Generator) and next(events).row == 0
-    assert pages_in_use(pools[0]) == 3 + 5
-    events.cancel(1)  # its first token is computed, but not yet handed out
-    assert pages_in_use(pools[0]) == 3
+def test_a_cancelled_row_frees_its_pages_and_never_runs_again(engines):
+    model = Scripted([5])
+    events = stream_continuous(model, [[3] * 9, [4] * 20], max_new_tokens=3, page_size=4)
+    assert isinstance(events, Generator) and [next(events).row for _ in range(2)] == [0, 1]
+    assert pages_in_use(engines[0]) == 3 + 5
+    events.cancel(1)
+    assert next(events).row == 0
+    assert (pages_in_use(engines[0]), model.calls[-1]) == (3, (1, 1))
     [last] = [event for event in events if event.row == 1]
     done = last.completion
-    assert (last.token_id, done.token_ids, done.finish_reason) == (None, [], "cancelled")
+    assert (last.token_id, done.token_ids, done.finish_reason) == (None, [5], "cancelled")
 
 
-def test_a_cancelled_row_gives_up_the_text_that_it_held_back(pools):
+def test_a_cancelled_row_gives_up_the_text_that_it_held_back(engines):
     tokenizer = tiny.letter_tokenizer()
     model = Scripted(tokenizer.convert_tokens_to_ids(["a", "b"]))
     events = stream_continuous(model, [[3]], tokenizer=tokenizer, stop="abc")
@@ -112,7 +114,7 @@ def test_a_cancelled_row_gives_up_the_text_that_it_held_back(pools):
     assert last.text == last.completion.text == "ab"
 
 
-def test_a_row_that_is_cancelled_before_its_turn_never_runs(pools):
+def test_a_row_that_is_cancelled_before_its_turn_never_runs(engines):
     model = Scripted([5])
     events = stream_continuous(model, iter([[3], [4] * 9]), max_new_tokens=2, max_batch=1)
     events.cancel(1)
@@ -120,9 +122,9 @@ def test_a_row_that_is_cancelled_before_its_turn_never_runs(pools):
     assert model.calls == [(1, 1)] * 2
 
 
-def test_cancelling_twice_or_too_late_changes_nothing(pools):
+def test_cancelling_twice_or_too_late_changes_nothing(engines):
     events = stream_continuous(Scripted([5]), [[3], [4]], max_new_tokens=[1, 5])
-    first = next(events)
+    first, _ = next(events), next(events)
     for row in (0, 1, 1):
         events.cancel(row)
     assert [e.completion.finish_reason for e in (first, *events)] == ["length", "cancelled"]
@@ -136,13 +138,13 @@ def test_a_row_that_cannot_exist_is_refused(row):
 
 
 @pytest.mark.parametrize("caller", ["the model", "another thread"])
-def test_a_cancellation_during_a_step_waits_for_its_end(pools, caller):
+def test_a_cancellation_during_a_step_waits_for_its_end(engines, caller):
     model, in_use = Scripted([5]), []
 
     def cancel(*_):
         thread = threading.Thread(target=events.cancel, args=[0])
         thread.run() if caller == "the model" else (thread.start(), thread.join())
-        in_use.append(pages_in_use(pools[0]))
+        in_use.append(pages_in_use(engines[0]))
 
     model.register_forward_pre_hook(cancel)
     events = stream_continuous(model, [[3]])
@@ -192,19 +194,7 @@ def test_no_row_depends_on_who_arrives_or_leaves_around_it(model, seed):
             assert_same([got], [whole])
 
 
-def test_the_kernels_read_a_newcomer_in_the_decode_steps_pass(checkpoint, monkeypatch):
-    model, passes = load(checkpoint("llama"), backend="numba")[0], []
-    run = model.forward_unpadded
-    monkeypatch.setattr(
-        model, "forward_unpadded", lambda step: passes.append([*map(len, step.spans)]) or run(step)
-    )
-    how = {"max_new_tokens": [4, 1], "ignore_eos": True, "prefill_chunk": 6, "trace": Trace()}
-    generate_continuous(model, iter([[3], None, [4] * 10]), **how)
-    assert passes == [[1], [1, 6], [1, 4], [1]]
-    assert how["trace"].prefill_tokens == 9
-
-
-def test_a_soak_of_ten_thousand_requests_leaks_no_page_and_no_memory(tiny_model, pools, naps):
+def test_a_soak_of_ten_thousand_requests_leaks_no_page_and_no_memory(tiny_model, engines, naps):
     draws, common, total = random.Random(0), tiny.random_ids(8), 10_000
 
     def arrivals():
@@ -226,7 +216,7 @@ def test_a_soak_of_ten_thousand_requests_leaks_no_page_and_no_memory(tiny_model,
                 gc.collect()
                 sizes.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
     assert sum(ended.values()) == total and ended["cancelled"] > 500
-    assert len(pools[0].users) == len(pools[0].free) == 32
+    assert len(engines[0].runner.pages.free_pages) == 32
     (blocks_before, bytes_before), (blocks, nbytes) = sizes
     assert blocks - blocks_before < 600  # one number kept for each cancellation would be more
     assert nbytes - bytes_before < 8 * 2**20

@@ -1,6 +1,7 @@
 """Work and memory grow no faster than the job. These count; `benchmarks/` has the timings."""
 
 import hashlib
+import math
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -21,25 +22,25 @@ from tutorial_code import (
     generate_speculative,
     memory,
     prefill,
-    runner,
     score,
 )
-from tutorial_code.engine import pages as paged_cache
+from tutorial_code.checks import check_memory
+from tutorial_code.engine import kv_cache, pages
 from tutorial_code.engine.drafts import PairIndex, lookup_draft
 
 CPU, GIB = torch.device("cpu"), 2**30
 
 
-def test_one_prompt_is_read_once_and_copied_for_a_few_continuations_at_a_time(monkeypatch):
+def test_one_prompt_is_read_once_and_its_pages_are_shared(monkeypatch):
     sizes = []
     monkeypatch.setattr(
-        runner, "zeros", lambda like, shape: sizes.append(shape) or torch.zeros(shape)
+        kv_cache, "zeros", lambda like, *shape: sizes.append(shape) or like.new_zeros(shape)
     )
     model = Scripted([5, 6])
     scores = score(model, [3] * 3000, [[6, 5]] * 199 + [[5]])
     assert [each.is_greedy for each in scores] == [True] * 199 + [False]
     assert sum(rows * columns for rows, columns in model.calls) <= 3000 + 2 * 200
-    assert max(rows * slots for rows, _, slots, _ in sizes) <= 8192
+    assert max(map(math.prod, sizes)) <= 4096
 
 
 @pytest.mark.parametrize("prompts", [[[7, 8]], [[7, 8]] * 150])
@@ -84,7 +85,7 @@ def test_many_long_prompts_go_in_shorter_chunks():
 def test_each_page_is_hashed_a_fixed_number_of_times(monkeypatch):
     hashed = []
     counting = SimpleNamespace(sha256=lambda data: hashed.append(1) or hashlib.sha256(data))
-    monkeypatch.setattr(paged_cache, "hashlib", counting)
+    monkeypatch.setattr(pages, "hashlib", counting)
     options = {"max_new_tokens": 320, "max_batch": 2, "prefill_chunk": 64}
     generate_continuous(Scripted([5]), [[3] * 3200] * 2, **options)
     assert len(hashed) <= 3 * (3520 // 16)
@@ -106,7 +107,7 @@ def test_a_penalty_converts_each_id_to_a_tensor_once(monkeypatch):
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5)), st.integers(0, 8))
-def test_the_index_gives_the_guesses_of_a_full_search(additions, limit):
+def test_the_index_gives_the_drafts_of_a_full_search(additions, limit):
     index = PairIndex(ids := [])
     for more in additions:
         ids += more
@@ -164,7 +165,7 @@ def test_a_containers_cap_is_seen(tmp_path, monkeypatch, has_psutil, line, folde
     monkeypatch.setattr(memory, "_ALL_GROUPS", tmp_path)
     if not has_psutil:
         monkeypatch.setitem(sys.modules, "psutil", None)
-    assert memory._available(CPU) == 250
+    assert memory.available_memory(CPU) == 250
 
 
 def test_what_other_programs_hold_of_a_gpu_is_not_available(monkeypatch):
@@ -172,4 +173,4 @@ def test_what_other_programs_hold_of_a_gpu_is_not_available(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 6 * GIB)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 4 * GIB)
     with pytest.raises(MemoryError, match=r"cuda has 5\.0 GiB"):
-        memory.check_memory("a cache", 6 * GIB, torch.device("cuda"))
+        check_memory("a cache", 6 * GIB, torch.device("cuda"))

@@ -24,7 +24,7 @@ from tutorial_code import (
     score,
     stream,
 )
-from tutorial_code.engine.results import collect
+from tutorial_code.api import collect
 from tutorial_code.models.packing import replace_layers
 from tutorial_code.padding import pad_left
 from tutorial_code.sampling import distributions

@@ -22,7 +22,6 @@ from tutorial_code import (
     generate_continuous,
     generate_speculative,
     stream,
-    stream_continuous,
     to_tensors,
 )
 from tutorial_code.engine.options import Options
@@ -189,33 +188,33 @@ def test_finished_rows_leave_the_forward_pass_and_prefill_comes_in_chunks():
 
 
 class Spy(Scripted):
-    """Notes the size of the cache in each call: its rows, and the slots of each."""
+    """Notes how many slots the pool has in each call."""
 
     def __init__(self, script):
         super().__init__(script)
         self.sizes = []
 
     def forward(self, ids, positions, cache=None, keep=1):
-        self.sizes.append((len(cache.lengths), cache.capacity))
+        self.sizes.append(cache.cache.pool.capacity)
         return super().forward(ids, positions, cache, keep)
 
 
-def test_memory_is_no_more_than_the_tokens_asked_for_need():
+def test_a_short_call_takes_little_memory():
     generate(model := Spy([5]), [3, 3], max_new_tokens=4)
-    assert set(model.sizes) == {(1, 6)}
+    assert set(model.sizes) == {16}  # one page
 
 
 @pytest.mark.parametrize("loop", [generate, generate_speculative])
 def test_memory_follows_the_tokens_made(loop):
     (row,) = loop(model := Spy([5] * 499 + [EOS]), [3], max_new_tokens=9000)
     assert len(row.token_ids) == 500
-    assert 500 <= model.sizes[-1][1] <= 750
+    assert 500 <= model.sizes[-1] <= 750
     assert len(set(model.sizes)) <= 6  # each growth copies the cache
 
 
 def test_short_rows_get_no_room_for_a_long_one():
     generate(model := Spy([5]), [[3] * 10] * 63 + [[3] * 2000], max_new_tokens=2)
-    assert set(model.sizes) == {(63, 74), (1, 2002)}
+    assert max(model.sizes) <= 1.25 * (63 * 16 + 2016)
 
 
 def test_a_cache_that_grows_keeps_its_keys():
@@ -235,7 +234,7 @@ def test_a_cache_that_cannot_fit_is_refused(loop):
 
 
 def test_a_job_that_is_sure_not_to_fit_is_refused_and_one_that_may_stop_early_is_tried(monkeypatch):
-    monkeypatch.setattr("tutorial_code.memory._available", lambda device: 2**40)
+    monkeypatch.setattr("tutorial_code.memory.available_memory", lambda device: 2**40)
     model, prompts = Scripted([5, EOS]), [[3]] * 4
     model.cache_bytes_per_token = 2**30  # so there is room for 1,024 tokens
     for loop in (generate, generate_speculative):
@@ -249,7 +248,7 @@ def test_a_job_that_is_sure_not_to_fit_is_refused_and_one_that_may_stop_early_is
 def test_a_cache_that_cannot_grow_says_so(monkeypatch):
     model, room = Scripted([5]), [2**40]
     model.cache_bytes_per_token = 2**30
-    monkeypatch.setattr("tutorial_code.memory._available", lambda device: room[0])
+    monkeypatch.setattr("tutorial_code.memory.available_memory", lambda device: room[0])
     events = stream(model, [3], max_new_tokens=900)
     next(events)
     room[0] = 0
@@ -363,26 +362,8 @@ def test_a_stream_checks_its_arguments_before_it_is_read():
         stream(Scripted([5]), [3], max_new_tokens=-1)
 
 
-@pytest.mark.parametrize(
-    ("loop", "twin", "callee", "more"),
-    [
-        (generate, stream, "_start", {"is_stream": False}),
-        (stream, generate, "_start", {"is_stream": True}),
-        (generate_continuous, stream_continuous, "stream_continuous", {}),
-    ],
-)
-def test_a_loop_passes_every_argument_on(loop, twin, callee, more, monkeypatch):
-    parameters = inspect.signature(loop).parameters
-    assert parameters == inspect.signature(twin).parameters
-    given, received = {name: object() for name in parameters}, {}
-
-    def receive(model, prompts, **options):
-        received.update(model=model, prompts=prompts, **options)
-        return []
-
-    monkeypatch.setattr(inspect.getmodule(loop), callee, receive)
-    loop(**given)
-    assert received == given | more
+def test_generate_and_stream_take_the_same_arguments():
+    assert inspect.signature(generate).parameters == inspect.signature(stream).parameters
 
 
 def test_every_loop_has_the_defaults_of_generate():

@@ -43,11 +43,23 @@ def test_nothing_after_the_prefix(after):
     assert after("The capital of France is", "", 6)[0].text == " the capital of the French Republic"
 
 
-def test_pieces_keep_their_own_ids(after, gpt2):
+@pytest.mark.filterwarnings("error:.*span the join")
+@pytest.mark.parametrize("pieces", [["Hello ", "world"], ["x t", "he"], ["x t", "h", "", "e"]])
+def test_text_after_text_gets_the_whole_texts_tokens(after, gpt2, pieces):
+    (model, tokenizer), prefix = gpt2, None
+    for piece in pieces[:-1]:
+        prefix = prefill(model, piece, tokenizer=tokenizer, prefix=prefix)
+    assert_same(after(prefix, pieces[-1]), after(None, "".join(pieces)))
+    [got] = score(model, "", pieces[-1], tokenizer=tokenizer, prefix=prefix)
+    [expected] = score(model, "".join(pieces[:-1]), pieces[-1], tokenizer=tokenizer)
+    assert got.token_ids == expected.token_ids
+    assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+def test_a_prefix_of_ids_keeps_them(after, gpt2):
     with pytest.warns(UserWarning, match="span the join"):
-        (row,) = after("Hello ", "world")
+        (row,) = after(gpt2[1].encode("Hello "), "world")
     assert row.prompt_ids == gpt2[1].encode("Hello ") + gpt2[1].encode("world")
-    assert row.prompt_ids != gpt2[1].encode("Hello world")
 
 
 def test_a_suffix_gets_no_bos():
@@ -63,7 +75,7 @@ def test_a_suffix_gets_no_bos():
 def test_the_prefix_is_not_computed_again():
     model = Scripted([5])
     generate(model, [[3], [3, 3]], prefix=prefill(model, [4] * 9), max_new_tokens=1)
-    assert model.calls == [(1, 9), (2, 2)]
+    assert model.calls == [(1, 9), (2, 1), (2, 1), (2, 2)]  # two kept tokens are tested
 
 
 def test_select_and_extend_change_nothing(tiny_model):
@@ -79,7 +91,7 @@ def test_select_and_extend_change_nothing(tiny_model):
     torch.testing.assert_close(longer.logits, expected, atol=1e-4, rtol=0)
     assert torch.equal(prefix.select([1, 0]).logits, logits.flip(0))
     assert generate(model, [[4], [4]], prefix=prefix) == before  # to the last bit
-    assert prefix._cache.lengths == [3, 1]
+    assert prefix.prompt_ids == [[5, 6, 7], [8]]
 
 
 def test_a_prefix_belongs_to_its_model_and_weights():

@@ -18,9 +18,9 @@ from tutorial_code import (
     hf_generate,
 )
 from tutorial_code.engine.options import Options
-from tutorial_code.engine.request import Choice, Row
+from tutorial_code.engine.request import Choice, Request
+from tutorial_code.engine.runner import ModelRunner
 from tutorial_code.engine.sampler import choose
-from tutorial_code.models.ready import on_protocol
 from tutorial_code.padding import pad_left
 
 PROMPTS = [[5, 6, 7] * 3, [9], [20, 21], [30, 30, 30, 30]]
@@ -150,7 +150,7 @@ def test_a_faulty_processor_is_named():
 
 def test_a_fork_goes_on_as_a_row_with_the_same_past_would(gpt2):
     """It forks inside a character, and while the start of a stop string is held back."""
-    tokenizer, model = gpt2[1], on_protocol(Scripted([0], vocab_size=50257, eos_ids=()))
+    tokenizer, model = gpt2[1], ModelRunner(Scripted([0], vocab_size=50257, eos_ids=()))
     options = {"tokenizer": tokenizer, "stop": "b🦒!", "logits_processors": [NoRepeats()]}
     options = Options(model, 1, max_new_tokens=7, **options).of_prompt(0, [3])
 
@@ -160,18 +160,17 @@ def test_a_fork_goes_on_as_a_row_with_the_same_past_would(gpt2):
     start, *giraffe = tokenizer.encode("ab🦒")
     past = [start, giraffe[0]]
     futures = [giraffe[1:] + tokenizer.encode("!"), tokenizer.encode("one two three four five")]
-    extend(first := Row(0, [3], options), past)
-    for row, future in zip([first, first.fork(1)], futures, strict=True):
-        extend(fresh := Row(row.index, [3], options), past)
+    extend(first := Request([3], options), past)
+    for row, future in zip([first, first.fork()], futures, strict=True):
+        extend(fresh := Request([3], options), past)
         assert extend(row, future) == extend(fresh, future)
         assert (row.finished, row.ids, row.states) == (True, fresh.ids, fresh.states)
 
 
 def test_choosing_changes_no_row():
-    model = on_protocol(Scripted([5]))
+    model = ModelRunner(Scripted([5]))
     options = Options(model, 2, sampling=[None, Sampling(seed=0)], logits_processors=[NoRepeats()])
-    rows = [Row(index, [3], options.of_prompt(index, [3])) for index in (1, 0)]
+    rows = [Request([3], options.of_prompt(index, [3])) for index in (1, 0)]
     logits = torch.randn(2, tiny.VOCAB, generator=torch.Generator().manual_seed(0))
-    choices = list(choose(rows, logits))
-    assert [row.index for row, _ in choices] == [0, 1]
-    assert list(choose(rows, logits)) == choices
+    choices = choose(rows, logits, [None, None], model.check_overflow)
+    assert all(choices) and choose(rows, logits, [None, None], model.check_overflow) == choices

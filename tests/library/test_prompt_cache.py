@@ -2,8 +2,8 @@
 
 import copy
 import gc
+import sys
 import weakref
-from dataclasses import replace
 from unittest import mock
 
 import peft
@@ -18,14 +18,10 @@ from tutorial_code import (
     Trace,
     generate,
     generate_continuous,
-    generate_speculative,
-    memory,
-    prefill,
-    prompt_cache,
     stream,
     stream_continuous,
 )
-from tutorial_code.engine.results import collect
+from tutorial_code.api import collect
 
 SYSTEM = tiny.random_ids(40)
 LONG = {"max_new_tokens": 6, "ignore_eos": True}
@@ -55,7 +51,7 @@ def test_a_turn_computes_only_its_new_message(tiny_model, loop, backend):
         [reply] = collect(loop(model, chat, prompt_cache=cache, trace=(trace := Trace()), **LONG))
         assert_same([reply], generate(model, chat, use_cache=False, **LONG))
         assert trace.tokens_shared == held
-        assert trace.prefill_tokens == len(chat) - held - (loop is stream_continuous)
+        assert trace.prefill_tokens == len(chat) - held
         chat = chat + reply.token_ids
         held = len(chat) - 1  # a reply's last token has not been run
         assert cache.tokens == held
@@ -95,11 +91,10 @@ def test_a_reply_that_is_cut_short_is_kept(tiny_model, loop, ending):
 
 
 def test_pages_that_were_never_filled_are_not_kept(tiny_model):
-    """The second row counts the pages that it shares as held before the first has filled them."""
     options = {"max_new_tokens": 5, "page_size": 4, "prompt_cache": PromptCache()}
     found(tiny_model(), SYSTEM[:2], options["prompt_cache"])
     with (
-        mock.patch("tutorial_code.engine.runner.Runner.feed", side_effect=KeyboardInterrupt),
+        mock.patch("tutorial_code.engine.runner.ModelRunner.run", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         next(stream_continuous(tiny_model(), [SYSTEM] * 3, **options))
@@ -170,7 +165,7 @@ def test_a_model_that_changes_during_generate():
     assert cache.tokens == 0
 
 
-def test_a_prompt_that_is_seated_after_a_change_gets_no_old_keys():
+def test_a_prompt_that_is_admitted_after_a_change_gets_no_old_keys():
     model, cache = lora_model(), PromptCache()
     found(model, SYSTEM, cache)
     options = {"max_batch": 1, "max_new_tokens": 1}
@@ -186,11 +181,14 @@ def test_keys_that_are_kept_in_inference_mode_serve_outside_it():
     assert found(model, SYSTEM, cache) == found(model, SYSTEM, cache, stream_continuous) == 39
 
 
-def test_with_no_memory_to_keep_a_text_the_call_still_succeeds(tiny_model, monkeypatch):
-    monkeypatch.setattr(memory, "_available", lambda device: 2**20)
-    monkeypatch.setattr(prompt_cache, "_nbytes", lambda keys: 2**30)
-    with pytest.warns(UserWarning, match="prompt_cache needs 1.0 GiB.*not kept"):
-        found(tiny_model(), SYSTEM, cache := PromptCache())
+def test_with_no_memory_to_keep_a_text_the_call_still_succeeds(monkeypatch):
+    model, cache, room = Scripted([5]), PromptCache(), [2**40]
+    model.cache_bytes_per_token = 2**25
+    monkeypatch.setattr("tutorial_code.memory.available_memory", lambda device: room[0])
+    next(events := stream(model, SYSTEM, prompt_cache=cache, max_new_tokens=2))
+    room[0] = 0
+    with pytest.warns(UserWarning, match="prompt_cache was emptied.*needs 1.3 GiB"):
+        assert next(events).completion.token_ids == [5, 5]
     assert cache.tokens == 0
 
 
@@ -208,7 +206,6 @@ def test_a_model_that_never_fills_its_cache_leaves_nothing():
 def test_what_cannot_work_is_refused_by_name(tiny_model):
     model, cache = tiny_model(), PromptCache()
     for given, options, words in (
-        (model, {"prefix": prefill(model, [5])}, "prefix and prompt_cache"),
         (model, {"use_cache": False}, "prompt_cache cannot be used with use_cache=False"),
         (tiny.hf_model("bloom"), {}, "prompt_cache needs our cache"),
         (tiny.hf_model("phi3-longrope"), {}, "prompt_cache needs our cache, but longrope"),
@@ -218,27 +215,41 @@ def test_what_cannot_work_is_refused_by_name(tiny_model):
     for wrong in (True, {}, PromptCache):
         with pytest.raises(TypeError, match="prompt_cache must be a PromptCache"):
             stream(model, [6], prompt_cache=wrong)
-    with pytest.raises(TypeError, match="no argument 'prompt_cache'"):
-        generate_speculative(model, [6], prompt_cache=cache)
     with pytest.raises(ValueError, match="cache_tokens must be at least 1"):
         PromptCache(0)
 
 
-@pytest.mark.parametrize("fault", ["size", "wrong name", "outlive", "other tokens", "view"])
-def test_the_integrity_check_sees_each_fault(tiny_model, fault):
+def test_the_integrity_check_sees_a_fault(tiny_model):
     found(tiny_model(), SYSTEM, cache := PromptCache(40))
-    table = cache._state[1]
-    (end, block), (start, first) = table.items()
-    if fault == "size":
-        cache._cache_tokens = 39
-    elif fault == "outlive":
-        del table[start]
-    else:
-        changes = {
-            "wrong name": {"ids": block.ids[::-1]},
-            "other tokens": {"keys": first.keys},
-            "view": {"keys": prompt_cache._cut(first.keys, 0, 8)},
-        }
-        table[end] = replace(block, **changes[fault])
-    with pytest.raises(RuntimeError, match=fault):
+    cache._cache_tokens = 39
+    with pytest.raises(RuntimeError, match="over its size"):
         cache.check_integrity()
+    cache._pool.pages.free_pages.popitem()
+    with pytest.raises(RuntimeError, match="page is lost"):
+        cache.check_integrity()
+
+
+def test_filling_it_takes_work_in_proportion_to_its_entries():
+    def lines_run(count):
+        prompts = [[3, 4, 5 + n % 50, 5 + n // 50, 7] for n in range(count)]
+        lines, before = [0], sys.gettrace()
+
+        def counting(frame, event, _):
+            lines[0] += 1
+            return counting
+
+        sys.settrace(counting)
+        try:
+            generate(Scripted([5]), prompts, max_new_tokens=1, prompt_cache=PromptCache())
+        finally:
+            sys.settrace(before)
+        return lines[0]
+
+    assert lines_run(600) < 10.5 * lines_run(60)
+
+
+def test_a_copy_of_it_goes_its_own_way(tiny_model):
+    found(tiny_model(), SYSTEM, cache := PromptCache())
+    other = copy.deepcopy(cache)
+    cache.clear()
+    assert found(tiny_model(), SYSTEM, other) == 39

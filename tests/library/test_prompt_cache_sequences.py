@@ -18,7 +18,6 @@ from tutorial_code import (
     Trace,
     generate,
     generate_continuous,
-    prompt_cache,
     score,
     stream,
     stream_continuous,
@@ -26,14 +25,9 @@ from tutorial_code import (
 
 # Where Ctrl-C may land: the loops, the caches, and the layers of a model.
 INTERRUPTIBLE = {
-    *("generation", "continuous", "scoring", "runner", "rows", "reuse", "prompt_cache"),
-    *("cache", "grouped_cache", "paged_cache", "llama", "modeling_llama"),
+    *("api", "engine", "scheduler", "pages", "runner", "kv_cache", "request", "sampler"),
+    *("scoring", "connector", "prompt_cache", "llama", "modeling_llama"),
 }
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(prompt_cache, "BLOCK", 4)
 
 
 @contextmanager
@@ -209,12 +203,12 @@ def test_two_threads_share_one_cache(tiny_model, models, size):
 @pytest.mark.parametrize(
     ("loop", "modules"),
     [
-        (generate, {"generation", "cache", "prompt_cache"}),
-        (generate_continuous, {"continuous", "scheduler"}),
+        (generate, {"api", "kv_cache", "connector", "prompt_cache"}),
+        (generate_continuous, {"engine", "scheduler", "pages"}),
     ],
 )
 def test_ctrl_c_at_each_line_of_a_call(tiny_model, loop, modules):
-    """Rows end at different steps, so the interrupt also lands where the cache moves its rows."""
+    """Rows end at different steps, so the interrupt also lands where pages are copied and freed."""
     model, prompts = tiny_model(), [[3, 4, 5, 6, 7, 8], [3, 4, 5, 6, 9, 9, 9], [7, 7]]
     options = {"max_new_tokens": [1, 3, 3], "n": 2, "sampling": Sampling(seed=0)}
     if loop is generate_continuous:

@@ -1,7 +1,5 @@
 """`score` reads what texts share once, and that changes no result."""
 
-import weakref
-
 import pytest
 import tiny
 import torch
@@ -10,7 +8,8 @@ from hypothesis import strategies as st
 from tiny import Scripted, random_ids
 
 from tutorial_code import PromptCache, Trace, prefill, score
-from tutorial_code.engine.runner import Runner
+from tutorial_code.engine.runner import ModelRunner
+from tutorial_code.reuse.connector import KVConnector
 from tutorial_code.tools.scoring import score_ids
 
 START = random_ids(150)
@@ -63,17 +62,17 @@ PAIRS = st.lists(st.tuples(IDS.map(lambda ids: [6, *ids]), IDS), min_size=1, max
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(
     pairs=PAIRS,
-    most_tokens=st.sampled_from([30, 8192]),
+    max_tokens=st.sampled_from([30, 8192]),
     chunk=st.sampled_from([3, 512]),
     with_prefix=st.booleans(),
 )
-def test_any_tree_scores_as_plain_passes(
-    tiny_model, family, pairs, most_tokens, chunk, with_prefix
-):
-    runner = Runner(tiny_model(family), prefill_chunk=chunk)
-    runner.model.most_tokens = most_tokens
+def test_any_tree_scores_as_plain_passes(tiny_model, family, pairs, max_tokens, chunk, with_prefix):
+    runner = ModelRunner(tiny_model(family), prefill_chunk=chunk)
+    runner.max_tokens = max_tokens
     prefix = prefill(tiny_model(family), [c[:5] for c, _ in pairs]) if with_prefix else None
-    assert_as_in_a_plain_pass(score_ids(runner, pairs, prefix), pairs, tiny.hf_model(family))
+    assert_as_in_a_plain_pass(
+        score_ids(KVConnector(runner, None), pairs, prefix), pairs, tiny.hf_model(family)
+    )
 
 
 @settings(derandomize=True, max_examples=25, deadline=None, database=None)
@@ -91,8 +90,6 @@ def test_a_prompt_cache_carries_the_start_to_the_next_call():
     for question, expected in ((0, 150 + 12 + 5), (1, 12 + 5), (0, 1 + 5)):
         score(model, START + QUESTIONS[question], CHOICES, prompt_cache=cache, trace=trace)
         assert trace.prefill_tokens == expected
-    with pytest.raises(ValueError, match="together"):
-        score(model, [5], [6], prefix=prefill(model, [5]), prompt_cache=cache)
 
 
 def test_a_greedy_choice_is_told_from_one_that_leaves_it_on_a_shared_branch():
@@ -107,17 +104,9 @@ def test_a_model_without_our_cache_gets_the_same_scores():
     assert_as_in_a_plain_pass(score(model, *zip(*pairs, strict=True)), pairs, model)
 
 
-def test_a_deep_tree_keeps_few_caches(monkeypatch):
-    alive, counts, new_cache = weakref.WeakSet(), [], Runner.new_cache
-
-    def counting(*arguments, **options):
-        alive.add(cache := new_cache(*arguments, **options))
-        counts.append(len(alive))
-        return cache
-
-    monkeypatch.setattr(Runner, "new_cache", counting)
-    text, trace = random_ids(9000), Trace()
-    prompts = [text[:end] for end in range(5000, 9000, 100)]  # each too long to share a batch
-    score(Scripted([5]), prompts, [[0, 5]] * 40, trace=trace)
+def test_a_deep_tree_holds_each_token_once():
+    text, runner = random_ids(9000), ModelRunner(Scripted([5]), trace=(trace := Trace()))
+    score_ids(KVConnector(runner, None), [(text[:end], [0, 5]) for end in range(5000, 9000, 100)])
     assert trace.prefill_tokens == 8900 + 40
-    assert max(counts) == 2
+    assert len(runner.pages.ref_counts) * 16 < 9000
+    runner.pages.check_integrity([])

@@ -6,7 +6,7 @@ import torch
 from tiny import EOS, Scripted, assert_same
 
 from tutorial_code import Sampling, Trace, generate, generate_speculative
-from tutorial_code.engine import drafts as speculative
+from tutorial_code.engine import sampler
 from tutorial_code.engine.drafts import lookup_draft
 from tutorial_code.sampling import draw
 
@@ -110,7 +110,7 @@ def test_the_frequency_test_fails_for_a_wrong_rule(monkeypatch):
         return draw(torch.arange(len(target), device=target.device), target, key)
 
     generator = torch.Generator().manual_seed(0)
-    monkeypatch.setattr(speculative, "accept_or_resample", resample_from_the_target)
+    monkeypatch.setattr(sampler, "accept_or_resample", resample_from_the_target)
     assert worst_deviation(four_token_model(1)) > 4
 
 

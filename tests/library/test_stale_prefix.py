@@ -1,4 +1,4 @@
-"""A prefix is refused whenever the model would now give other keys, and only then."""
+"""Kept keys are refused or computed again if the model would now give others, and only then."""
 
 import copy
 import pickle
@@ -9,9 +9,19 @@ import tiny
 import torch
 from tiny import assert_same
 
-from tutorial_code import generate, load, prefill, score
+from tutorial_code import (
+    Engine,
+    PromptCache,
+    Trace,
+    generate,
+    generate_beams,
+    load,
+    prefill,
+    score,
+    stream,
+)
 
-START, REST = [5, 6, 7], [8]
+START, REST, LONG = [5, 6, 7], [8], tiny.random_ids(40)
 
 
 def assert_stale(model, prefix, cause="changed"):
@@ -70,13 +80,92 @@ def test_a_change_is_noticed(model, change):
     assert_stale(model, prefix)
 
 
-def test_a_large_tensor_is_sampled_in_many_rows_and_columns():
-    model = tiny.hf_model(hidden_size=256)
-    weight = a_layer(model).weight.data
-    for part in (weight[255], weight[:, 101], weight[128:160, 32:64]):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_edit_of_a_large_tensor_is_noticed(dtype):
+    model = tiny.hf_model(hidden_size=256, vocab_size=5000).to(dtype)
+    weight = model.get_input_embeddings().weight.data
+    for edit in (
+        lambda: weight[6].add_(0.01),
+        lambda: weight[4999, 254].mul_(1.01),
+        lambda: weight[6:8].neg_(),
+        lambda: weight[:, 101].neg_(),
+        lambda: weight.__setitem__([5, 6], weight[[6, 5]]),
+    ):
         prefix = prefill(model, START)
-        part += 1
+        edit()
         assert_stale(model, prefix)
+
+
+def keeping_in_a_prefix(model):
+    prefix = prefill(model, LONG)
+    return lambda **options: generate(model, REST, prefix=prefix, **options)
+
+
+def keeping_in_a_prompt_cache(model):
+    generate(model, LONG, max_new_tokens=1, prompt_cache=(cache := PromptCache()))
+    return lambda **options: generate(model, LONG + REST, prompt_cache=cache, **options)
+
+
+def keeping_for_beams(model):
+    generate(model, LONG, max_new_tokens=1, prompt_cache=(cache := PromptCache()))
+    return lambda **options: generate_beams(
+        model, LONG + REST, num_beams=1, prompt_cache=cache, **options
+    )
+
+
+def keeping_in_an_engine(model):
+    engine = Engine(model, trace=(own := Trace()))
+
+    def run(trace=None, **options):
+        engine.add_request(LONG + REST, **options)
+        events, before = [], own.tokens_shared
+        while engine.has_unfinished_requests():
+            events += engine.step()
+        (trace or Trace()).tokens_shared = own.tokens_shared - before
+        return [events[-1].completion]
+
+    run(max_new_tokens=1)
+    return run
+
+
+@pytest.mark.parametrize(
+    "keeping",
+    [keeping_in_a_prefix, keeping_in_a_prompt_cache, keeping_for_beams, keeping_in_an_engine],
+)
+@pytest.mark.parametrize("change", ["a hook's strength", "a buffer", "a plain value", "one row"])
+def test_kept_keys_are_used_until_they_are_stale(keeping, change):
+    model, strength = tiny.hf_model(vocab_size=50_000), [0.0]
+    inner, options = model.model, {"max_new_tokens": 4, "ignore_eos": True}
+    if change == "a hook's strength":
+        inner.layers[0].mlp.register_forward_hook(lambda _, x, y: y + strength[0] * y.sign())
+    run, trace = keeping(model), Trace()
+    before = run(trace=trace, **options)
+    assert trace.tokens_shared >= 32
+    {
+        "a hook's strength": lambda: strength.insert(0, 3.0),
+        "a buffer": lambda: inner.rotary_emb.inv_freq.mul_(3),
+        "a plain value": lambda: setattr(inner.layers[0].self_attn, "scaling", 0.01),
+        "one row": lambda: inner.embed_tokens.weight.data[LONG[-9]].mul_(-1),
+    }[change]()
+    expected = generate(model, LONG + REST, use_cache=False, **options)
+    assert expected[0].logprobs != pytest.approx(before[0].logprobs, abs=2e-3)
+    if (keeping, change) == (keeping_in_a_prefix, "one row"):
+        with pytest.raises(ValueError, match="weights changed"):
+            run(**options)
+    else:
+        assert_same(run(**options), expected)
+
+
+def test_keys_of_a_reply_that_was_steered_are_not_used_without_the_steering():
+    model, strength, cache = tiny.hf_model(), [0.0], PromptCache()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, x, y: y + strength[0] * y.sign())
+    reply = []
+    for event in stream(model, LONG, max_new_tokens=5, ignore_eos=True, prompt_cache=cache):
+        reply.append(event.token_id)
+        strength[0] = 3.0
+    strength[0] = 0.0
+    expected = generate(model, LONG + reply, max_new_tokens=3)
+    assert_same(generate(model, LONG + reply, max_new_tokens=3, prompt_cache=cache), expected)
 
 
 def test_a_patched_class_is_noticed(model, monkeypatch):

@@ -17,8 +17,9 @@ from tutorial_code import (
     reference_attention,
     stream,
 )
-from tutorial_code.engine.runner import Runner
-from tutorial_code.window_cache import RingCache
+from tutorial_code.engine.batch import Seq, Work
+from tutorial_code.engine.pages import NULL_PAGE, PageManager
+from tutorial_code.engine.runner import ModelRunner, remaining
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,9 @@ def side_by_side(hf_model, ids, window, sinks):
 def test_every_position_has_the_logits_of_what_it_sees(one_layer, family, sinks, chunk):
     (model, hf_model), ids = one_layer(family), tiny.random_ids(29)
     window = 2 if family in ("mistral", "qwen3") else 8  # their own window of 4 reaches a sink
-    got = Runner(model, prefill_chunk=chunk).feed([ids], RingCache(window, [sinks]), keep=29)[0]
+    [got] = ModelRunner(model, prefill_chunk=chunk).feed(
+        [remaining(Seq(ids, window=window, sinks=sinks), 29)]
+    )
     expected = [side_by_side(hf_model, ids[:n], window, sinks) for n in range(1, 30)]
     torch.testing.assert_close(got, torch.stack(expected), atol=1e-4, rtol=0)
 
@@ -67,14 +70,18 @@ def test_ragged_rows_run_on_past_the_context(one_layer, chunk):
 
 
 def test_the_angles_do_not_drift_at_a_hundred_million_tokens(one_layer):
-    (model, hf_model), ids = one_layer("llama"), tiny.random_ids(12)
-    ring = RingCache(8, [3])
-    for start, some in ((0, ids[:3]), (10**8, ids[3:])):
-        ring.lengths = [start]  # a skip, after which the chunk fills the whole ring
-        positions = tiny.tensor([range(start, start + len(some))])
-        with torch.no_grad():
-            logits = model(tiny.tensor([some]), positions, ring.slots_for([0], positions))
-    torch.testing.assert_close(logits[0, 0], side_by_side(hf_model, ids, 8, 3), atol=1e-4, rtol=0)
+    (model, hf_model), ids, skip = one_layer("llama"), tiny.random_ids(12), 10**8
+    runner, seq = ModelRunner(model, PageManager(1000)), Seq(ids[:3], window=8, sinks=3)
+    runner.feed([remaining(seq)])
+    seq.page_table += [NULL_PAGE] * (skip // 1000 - 1)
+    seq.num_computed_tokens = skip  # after which the chunk fills the whole window
+
+    class Far:
+        def __getitem__(self, part):
+            return ids[3:]
+
+    [logits] = runner.feed([Work(seq, Far(), range(skip, skip + 9), 1, is_prefill=True)])
+    torch.testing.assert_close(logits[0], side_by_side(hf_model, ids, 8, 3), atol=1e-4, rtol=0)
 
 
 def test_a_window_that_is_never_full_changes_nothing(tiny_model):
@@ -83,26 +90,13 @@ def test_a_window_that_is_never_full_changes_nothing(tiny_model):
     tiny.assert_same(with_window, generate(tiny_model(), prompts, max_new_tokens=20))
 
 
-def test_memory_stops_growing_and_unlike_lengths_share_a_pass(tiny_model):
-    model, ring, sizes = tiny_model(), RingCache(100, [4, 4]), []
-    runner, ids = Runner(model), tiny.random_ids(30_000)
-    for length in (5, 200, 30_000):
-        runner.feed([ids[:length], ids[: min(length, 200)]], ring)
-        sizes.append(ring.nbytes)
-    assert sizes[0] < sizes[1] == sizes[2] == 2 * 104 * model.cache_bytes_per_token
-    shapes = []
+def test_memory_stops_growing_and_unlike_lengths_share_a_pass(tiny_model, engines):
+    model, shapes, ids = tiny_model(), [], tiny.random_ids(30_000)
+    options = {"window": 100, "max_new_tokens": [2, 99], "ignore_eos": True}
     with model.register_forward_hook(lambda _, args, out: shapes.append(args[0].shape)):
-        runner.feed([[*ids, 5], ids[:201]], ring)
-    assert shapes == [(2, 1)]
-
-
-def test_a_ring_cannot_go_back_to_what_it_has_dropped(tiny_model):
-    ring = RingCache(4, [2])
-    Runner(tiny_model()).feed([tiny.random_ids(9)], ring)
-    with pytest.raises(ValueError, match="moved on"):
-        ring.rewind(8)
-    with pytest.raises(ValueError, match="moved on"):
-        ring.slots_for([0], torch.tensor([[8]]))
+        generate(model, [ids, ids[:200]], **options)
+    assert engines[0].runner.pool.capacity < 1.25 * (512 + 2 * 200)
+    assert (2, 1) in shapes
 
 
 def test_a_text_without_end(tiny_model, letters):
@@ -158,6 +152,16 @@ def test_what_has_no_window_says_so(tiny_model):
         generate(tiny_model(attention=reference_attention), [5], window=4)
     with pytest.raises(ValueError, match="window cannot be used with prefix"):
         generate(tiny_model(), [5], window=4, prefix=prefill(tiny_model(), [5]))
-    for loop in (generate_continuous, generate_speculative):
-        with pytest.raises(TypeError, match="no argument 'window'"):
-            loop(tiny_model(), [5], window=4)
+
+
+@pytest.mark.parametrize(
+    ("loop", "how"),
+    [
+        (generate_continuous, {"cache_tokens": 64, "page_size": 2, "prefill_chunk": 8}),
+        (generate_speculative, {}),
+    ],
+)
+def test_a_window_mixes_with_a_small_pool_and_with_drafts(tiny_model, loop, how):
+    prompts, options = [[5, 6, 7] * 70, [8]], {"window": 6, "max_new_tokens": 40, "n": 2}
+    expected = generate(tiny_model(), prompts, **options)
+    tiny.assert_same(loop(tiny_model(), prompts, **options, **how), expected)

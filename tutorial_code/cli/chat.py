@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ..api import stream
-from ..models.ready import on_protocol
-from ..prompt_cache import PromptCache
+from ..engine.runner import ModelRunner
+from ..reuse.prompt_cache import PromptCache
 from ..text.chats import chat_prompt
 from ..tools.trace import Trace
 from .output import OrderedOutput
@@ -28,8 +28,8 @@ class Chat:
         self.options, self.sampling = options, sampling_from(options)
         self.constraint = constraint_from(options)
         self.model, self.tokenizer = load_model(options)
-        self.ready = on_protocol(self.model)
-        context, max_new = self.ready.context_length, options.max_new_tokens
+        self.runner = ModelRunner(self.model)
+        context, max_new = self.runner.context_length, options.max_new_tokens
         if max_new is not None and max_new >= context:
             raise ValueError(f"--max-new-tokens {max_new} fills the model's context of {context}")
         # The longest prompt that leaves room for a reply. Beyond it, old turns are dropped.
@@ -117,7 +117,7 @@ class Chat:
 
     def _stream(self, ids: list[int], trace: Trace | None) -> Any:
         max_new = self.options.max_new_tokens
-        longest = self.ready.context_length if max_new is None else len(ids) + max_new
+        longest = self.runner.context_length if max_new is None else len(ids) + max_new
         return stream(
             self.model,
             [ids],
@@ -126,7 +126,7 @@ class Chat:
             sampling=[seeded_for(self.sampling, self.replies)],
             stop=self.options.stop,
             constraint=self.constraint,
-            prompt_cache=None if self.ready.why_no_cache(longest - 1) else self.cache,
+            prompt_cache=None if self.runner.why_no_cache(longest - 1) else self.cache,
             trace=trace,
         )
 

@@ -12,13 +12,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..api import stream
+from ..api import stream, stream_continuous
 from ..checks import check_context
-from ..continuous import stream_continuous
 from ..decoding.beams import generate_beams
-from ..engine.results import Completion, Event
-from ..models.ready import on_protocol
-from ..text.prompts import chat_prompt, encode
+from ..engine.options import Options
+from ..engine.runner import ModelRunner
+from ..results import Completion, Event
+from ..text.chats import chat_prompt
+from ..text.prompts import encode
 from ..text.tokenising import longest_text
 from .output import OrderedOutput
 from .prompt_files import PromptFile
@@ -48,16 +49,12 @@ class Job:
         self.sampling = sampling_from(options)
         self.constraint = constraint_from(options)
         self.model, self.tokenizer = load_model(options)
-        self.ready = on_protocol(self.model)
+        self.runner = ModelRunner(self.model)
         self.describe_token = cache(partial(describe_token, self.tokenizer))
         self.sinks = 4 if options.sinks is None else options.sinks
-        if options.window:
-            self.ready.with_window(options.window, self.sinks)  # which lifts the context's limit
-        self.prompt_tokens = self.longest_prompt = 0
-        for _, prompt in self._remaining():
-            length = len(self._ids(prompt))
-            self.prompt_tokens += length
-            self.longest_prompt = max(self.longest_prompt, length)
+        checked = Options(self.runner, None, window=options.window, sinks=self.sinks)
+        self.context_length = checked.context_length  # a window lifts the model's limit
+        self.prompt_tokens = sum(len(self._ids(prompt)) for _, prompt in self._remaining())
 
     def check_rows(self, kept: dict[int, Any]) -> None:
         """Refuse rows, given by index, unless this job makes the same ones."""
@@ -69,8 +66,7 @@ class Job:
             raise ValueError(f"{refusal} with no --seed they cannot be made again; {advice}")
         numbers = {row // self.options.n for row in kept}
         prompts = [(n, prompt) for n, prompt in enumerate(self.prompts) if n in numbers]
-        longest = max(len(self._ids(prompt)) for _, prompt in prompts)
-        with closing(self._events(prompts, longest)) as events:
+        with closing(self._events(prompts)) as events:
             for row, prompt, event in events:
                 if event.completion and row in kept:
                     new = self._record(row, prompt, event.completion)
@@ -82,7 +78,7 @@ class Job:
         options, output = self.options, self.output
         self._note_other_fields()
         started, first_token_seconds, new_tokens = time.perf_counter(), None, 0
-        made = self._events(self._remaining(), self.longest_prompt)
+        made = self._events(self._remaining())
         with self._progress_bar() as bar, closing(made) as events:
             for row, prompt, event in signals.allowed_between(events):
                 # A resumed prompt runs all of its rows again, so that each keeps its seed.
@@ -137,14 +133,13 @@ class Job:
                 yield number, prompt
 
     def _events(
-        self, prompts: Iterable[tuple[int, PromptRecord]], longest_prompt: int
+        self, prompts: Iterable[tuple[int, PromptRecord]]
     ) -> Generator[tuple[int, PromptRecord, Event], None, None]:
         """Every event, after its row's index in the output and that row's prompt."""
-        options, max_new = self.options, self.options.max_new_tokens
-        longest = self.ready.context_length if max_new is None else longest_prompt + max_new
-        cached = not self.ready.why_no_cache(longest - 1)  # the last token is never read
-        can_page = cached and not options.window and not options.num_beams
-        continuous = can_page and (options.prompts_file or options.n > options.batch_size)
+        options = self.options
+        continuous = not options.num_beams and (
+            options.prompts_file or options.n > options.batch_size
+        )
         rows = options.batch_size * (BATCHES_AT_A_TIME if continuous else 1)
         size = max(rows // (options.num_beams or options.n), 1)
         remaining = iter(prompts)
@@ -206,10 +201,8 @@ class Job:
                 text_or_ids = chat_prompt(self.tokenizer, self._messages(prompt), **extras)
             except Exception as error:  # A template is a program, and may raise anything.
                 raise ValueError(f"{prompt.origin}: {with_flags(error)}") from error
-        ids = encode(prompt.origin, text_or_ids, self.ready, self.tokenizer)
-        check_context(
-            prompt.origin, len(ids), options.max_new_tokens or 0, self.ready.context_length
-        )
+        ids = encode(prompt.origin, text_or_ids, self.runner, self.tokenizer, self.context_length)
+        check_context(prompt.origin, len(ids), options.max_new_tokens or 0, self.context_length)
         return ids
 
     def _messages(self, prompt: PromptRecord) -> Messages:
@@ -225,7 +218,7 @@ class Job:
         """`encode` has a limit too, but a chat is tokenised before it gets there."""
         text = prompt.content
         size = len((text if isinstance(text, str) else to_json([text, prompt.tools])).encode())
-        limit = longest_text(self.ready.context_length)
+        limit = longest_text(self.context_length)
         if size > limit:
             raise ValueError(
                 f"{prompt.origin}: {size:,} bytes of text, but the limit for this model's context "

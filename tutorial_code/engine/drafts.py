@@ -187,4 +187,6 @@ class DraftModel:
         drawn = draw(token_ids, probs, noise_seed(request, "draft", len(draft)))
         if len(token_ids) == 1:
             return DraftToken(int(token_ids[drawn]))
-        return DraftToken(int(token_ids[drawn]), logits.new_zeros(len(logits)).scatter(0, token_ids, probs))
+        return DraftToken(
+            int(token_ids[drawn]), logits.new_zeros(len(logits)).scatter(0, token_ids, probs)
+        )

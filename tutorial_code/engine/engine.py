@@ -79,6 +79,8 @@ class Engine:
         self._events: list[Event] = []  # these wait here if a Ctrl-C cuts a step short
         self._numbers: Iterator[int] = itertools.count()
         self._last_number = -1
+        if runner.recorder:
+            runner.recorder.pause()
 
     def step(self) -> list[Event]:
         """One forward pass over the running requests. Returns the events that it gave."""
@@ -98,7 +100,14 @@ class Engine:
     def add_request(self, prompt: Prompt, **options: Any) -> int:
         """Queue a prompt, with `generate`'s options for it. Returns the `request` of its events."""
         mask: Tensor | None = options.pop("attention_mask", None)
-        if len(prompts := split_prompts([[]] if isinstance(prompt, list) and not prompt else prompt, mask)) != 1:
+        if (
+            len(
+                prompts := split_prompts(
+                    [[]] if isinstance(prompt, list) and not prompt else prompt, mask
+                )
+            )
+            != 1
+        ):
             raise ValueError(f"add_request takes one prompt, but got {len(prompts)}")
         checked = self.check_options(1, **{"tokenizer": self.tokenizer} | options)
         requests = self.make_requests(checked, 0, prompts[0])
@@ -122,10 +131,9 @@ class Engine:
     # `add_request` in three parts, for `api.py`, whose options may cover many prompts.
 
     def check_options(self, num_prompts: int | None, **options: Any) -> Options:
-        checked = Options(self.runner, num_prompts, **options)
-        if checked.prefix is not None:
-            self._connect().check_prefix(checked.prefix)
-        return checked
+        if options.get("prefix") is not None:
+            self._connect().check_prefix(options["prefix"])
+        return Options(self.runner, num_prompts, **options)
 
     def make_requests(self, options: Options, number: int, prompt: Prompt) -> list[Request]:
         """A prompt's `n` requests. All that can be wrong with it is found here."""
@@ -142,7 +150,9 @@ class Engine:
         size = request.max_length
         if request.window:  # a chunk or a draft comes on top, and three pages may be part used
             ahead = self.scheduler.prefill_chunk + MAX_FORCED + request.max_draft_tokens()
-            size = min(size, request.sinks + request.window + ahead + 3 * self.runner.pages.page_size)
+            size = min(
+                size, request.sinks + request.window + ahead + 3 * self.runner.pages.page_size
+            )
         if request.use_cache and size > (self.cache_tokens or size):
             why = ", which max_new_tokens=None allows," if request.options.open_ended else ""
             raise ValueError(

@@ -58,7 +58,9 @@ class KVPool:
             self.mark_written(targets)
         for layer, theirs in source.layers.items():
             for new, old in zip(self.layer(layer, *theirs), theirs, strict=True):
-                new.index_copy_(1, targets.to(new.device), old.index_select(1, slots.to(old.device)))
+                new.index_copy_(
+                    1, targets.to(new.device), old.index_select(1, slots.to(old.device))
+                )
 
     def layer(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values. If it has none yet, they are like k and v [..., Hkv, T, D]."""
@@ -111,7 +113,8 @@ class PagedCache:
 
     def check_span(self, row: int, positions: Sequence[int]) -> None:
         held, table = self.lengths[row], self.seqs[row].page_table
-        if positions[0] > held or list(positions) != list(range(positions[0], positions[-1] + 1)):
+        is_run = list(positions) == list(range(positions[0], positions[0] + len(positions)))
+        if not (is_run and 0 <= positions[0] <= held):
             raise ValueError(
                 f"row {row} holds {held} tokens, so positions {positions} would leave a hole"
             )
@@ -132,12 +135,12 @@ class Slots:
             shape = list(positions.shape)
             raise ValueError(f"positions has shape {shape}; the cache has {len(rows)} rows")
         pool, given, device = cache.pool, positions.tolist(), positions.device
-        self.seqs, self._ends = [cache.seqs[row] for row in rows], list(cache.lengths)
+        self.seqs, self.new_lengths = [cache.seqs[row] for row in rows], list(cache.lengths)
         size, targets = pool.pages.page_size, []
         for row, seq, own in zip(rows, self.seqs, given, strict=True):
             if real := [position for position in own if position >= 0]:  # a pad is never stored
                 cache.check_span(row, real)
-                self._ends[row] = real[-1] + 1
+                self.new_lengths[row] = real[-1] + 1
                 targets += [seq.page_table[p // size] * size + p % size for p in real]
         self._targets = torch.tensor(targets, dtype=torch.long, device="cpu")
         pool.mark_written(self._targets)
@@ -175,11 +178,15 @@ class Slots:
             if self._rectangle:
                 self._rectangle.layers.pop(layer, None)
             return self.cache.slots_for(self.rows, positions).update(layer, k, v, positions)
+        keys, values = self.write(layer, k, v)
+        self.cache.lengths = self.new_lengths
+        return keys, values
+
+    def write(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         stores = self.cache.pool.layer(layer, k, v)
         for store, new in zip(stores, (k, v), strict=True):
             new = new.transpose(0, 1).flatten(1, 2)  # [Hkv, B * T, D]
             store.index_copy_(1, self._targets, new if self._real is None else new[:, self._real])
-        self.cache.lengths = self._ends
         keys, values = self._read(layer, stores)
         return keys, values
 
@@ -220,7 +227,7 @@ class Slots:
         tables = [page for seq in self.seqs for page in (seq.page_table[:P] + [0] * P)[:P]]
         slots = pool.slots(tables, range(len(tables) * pool.pages.page_size))
         slots = slots.view(len(self.seqs), -1)[:, :S]
-        ends = slots.new_tensor([[self._ends[row]] for row in self.rows])
+        ends = slots.new_tensor([[self.new_lengths[row]] for row in self.rows])
         return slots.where(torch.arange(S, device="cpu") < ends, slots[:, :1])
 
     def _ring_slots(self, S: int) -> Tensor:
@@ -230,7 +237,7 @@ class Slots:
         S = min(S, max(seq.sinks for seq in self.seqs) + ring)
         keys, slots = [], []
         for row, seq in zip(self.rows, self.seqs, strict=True):
-            end, table = self._ends[row], seq.page_table
+            end, table = self.new_lengths[row], seq.page_table
             used = range(min(end, seq.sinks + ring, S))
             own = [c if c < seq.sinks else c + (end - 1 - c) // ring * ring for c in used]
             own = [p if table[p // size] >= 0 else -1 for p in own] + [-1] * (S - len(own))

@@ -92,8 +92,6 @@ class Options:
         self._window = _check_window(model, window, self._sinks, use_cache, prefix)
         # With a window, no query sees further than that, so the context sets no limit.
         self.context_length = sys.maxsize if self._window else model.context_length
-        if not isinstance(prefix, Prefix | None):
-            raise TypeError(f"prefix must come from prefill, got a {type(prefix).__name__}")
         self._max_new_tokens = _PerPrompt("max_new_tokens", max_new_tokens, _check_limit)
         self._min_new_tokens = _PerPrompt("min_new_tokens", min_new_tokens, _check_length)
         self._sampling = _PerPrompt(
@@ -203,7 +201,7 @@ class Options:
             stop_strings=stop_strings,
             decode=self._decode,
             n=self.n,
-            prefix=self.prefix and self.prefix.select([index % len(self.prefix)]),
+            prefix=self.prefix and self.prefix.row(index),
             use_cache=self._use_cache and not reason,
             window=self._window,
             sinks=self._sinks.of_prompt(index) if self._window else 0,

@@ -77,12 +77,12 @@ class PageManager:
         table += sorted(self._take_page() for _ in range(num_new))  # adjacent ones read fastest
         return True
 
-    def mark_computed(self, seq: Seq, num_tokens: int) -> None:
+    def mark_computed(self, seq: Seq, num_tokens: int, *, caches: bool = True) -> None:
         """Note that so many tokens have their keys. Only now can others find their full pages."""
         table, size = seq.page_table, self.page_size
         filled = range(seq.num_computed_tokens // size, num_tokens // size)
         seq.num_computed_tokens = num_tokens
-        for index in filled if seq.cacheable else ():
+        for index in filled if caches and seq.cacheable else ():
             if (page_hash := self.hashes(seq)[index]) not in self.cached:
                 self._hash_of[table[index]] = page_hash
                 self.cached[page_hash] = table[index]

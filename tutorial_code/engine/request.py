@@ -124,7 +124,9 @@ class Request(Seq):
         forks = [self.fork() for _ in range(1, self.options.n)]
         for sample, fork in enumerate(forks, start=1):
             fork.row += sample
-            fork.options = replace(self.options, seed=noise_key(self.options.seed, "sample", sample))
+            fork.options = replace(
+                self.options, seed=noise_key(self.options.seed, "sample", sample)
+            )
         return [self, *forks]
 
     def _event(self, choice: Choice | None, piece: str | None) -> Event:

@@ -52,7 +52,8 @@ class ModelRunner:
         prefill_chunk: int = 512,
         trace: Trace | None = None,
     ) -> None:
-        self.model = model = model if isinstance(model, Packable) else wrap_model(model)
+        self.model: Any = model if isinstance(model, Packable) else wrap_model(model)
+        model = self.model
         self.owner = model.hf_model if isinstance(model, Adapter) else model  # the caller's object
         self._module = model if isinstance(model, nn.Module) else nn.Module()
         self._parts = list(self._module.modules())
@@ -110,7 +111,7 @@ class ModelRunner:
             self.pages.allocate(each.seq, each.span.stop)
         logits = self.run(work)
         for each, own in zip(work, logits, strict=True):
-            each.seq.num_computed_tokens = each.span.stop
+            self.pages.mark_computed(each.seq, each.span.stop, caches=False)
             self.check_overflow(own)
         if self.recorder:
             self.recorder.count_prefill(work)
@@ -130,7 +131,9 @@ class ModelRunner:
 
     def call(self, ids: Tensor, positions: Tensor, cache: Cache | None, keep: int) -> Tensor:
         """The model itself, on ids and positions [B, T]."""
-        return self._infer(lambda: self.model(ids, positions, cache=cache, keep=keep), len(ids), keep)
+        return self._infer(
+            lambda: self.model(ids, positions, cache=cache, keep=keep), len(ids), keep
+        )
 
     def why_no_cache(self, num_tokens: int) -> str | None:
         """Why the model cannot use our cache to read a text of this many tokens, if it cannot."""
@@ -175,7 +178,7 @@ class ModelRunner:
         total = sum(len(each.span) for each in rows) if self.runs_unpadded else T * len(rows)
         if self.splits_rows and total > self.max_tokens:
             size = min(size, max(self.max_tokens // len(rows), 16))
-        if T <= size or self._ignores_cache or not rows[0].seq.use_cache:
+        if size >= T or self._ignores_cache or not rows[0].seq.use_cache:
             yield from [rows] if T else []
             return
         for start in range(-T, 0, size):  # counted back from each row's end

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from ..checks import check_attention, check_context, check_ids, check_int
 from ..decoding.processors import RowProcessor, apply_checked, is_row_processor
-from ..engine.runner import Runner
+from ..engine.batch import Seq
+from ..engine.runner import ModelRunner, remaining
 from ..models.attention import Attention
 from ..models.configs import as_id_list, require_transformers
-from ..text.prompts import encode_prompts
+from ..text.prompts import encode, split_prompts
 from ..tools.trace import Recorder, Trace
 from .adapter import Adapter
 from .limits import refuse_unsupported
@@ -95,10 +96,10 @@ def hf_generate(hf_model: Any, *inputs: Any, **kwargs: Any) -> Any:
             raise TypeError(f"custom_generate must come from hf_loop, got {loop!r}")
         options = {name: kwargs.pop(name, getattr(loop, name)) for name in _LOOP_OPTIONS}
         loop = replace(hf_loop(**options), streamer=streamer)
-        clock = Recorder(loop.trace, hf_model.device)
+        clock = Recorder(Trace() if loop.trace is None else loop.trace, hf_model.device)
         started = clock.now()
         kwargs = _prepared(hf_model, inputs, kwargs)
-        # As in ready.py: a Ctrl-C inside transformers' own `no_grad` could leave autograd off.
+        # As in runner.py: a Ctrl-C inside transformers' own `no_grad` could leave autograd off.
         with torch._C._InferenceMode(torch.is_inference_mode_enabled()):
             result = hf_model.generate(*inputs, **kwargs, custom_generate=loop)
         outside = clock.now() - started - clock.trace.total_seconds
@@ -181,23 +182,24 @@ class Loop:
         refuse_unsupported(model, config, model_kwargs)
         # PEFT picks each row's adapter by its place, so the batch has to stay whole.
         shrinks = self.lockstep == "shrink" and "adapter_names" not in peft_arguments(model)
-        runner = Runner(
+        runner = ModelRunner(
             Adapter(model, self.attention),
             prefill_chunk=getattr(config, "prefill_chunk_size", None) or self.prefill_chunk,
-            use_cache=config.use_cache is not False,
-            split_rows=shrinks,
             trace=self.trace,
         )
-        rows = encode_prompts(runner.model, input_ids, None, model_kwargs.get("attention_mask"))
+        runner.splits_rows, use_cache = shrinks, config.use_cache is not False
+        prompts = split_prompts(input_ids, model_kwargs.get("attention_mask"))
+        rows = [encode(f"prompt {row}", ids, runner, None) for row, ids in enumerate(prompts)]
+        seqs = [Seq(ids, row, row, use_cache=use_cache) for row, ids in enumerate(rows)]
         # The criteria rule, since a caller's own take the place of those that the config implies.
         limits = [c.max_length for c in stopping_criteria if type(c) is MaxLengthCriteria]
         ends = [c.eos_token_id for c in stopping_criteria if type(c) is EosTokenCriteria]
         steps = max(min(limits, default=config.max_length) - width, 1)
         longest = max(map(len, rows))
-        if config.use_cache is not False:
-            runner.require_cache("hf_loop", longest + steps - 1)
-        check_context("the longest prompt", longest, steps, runner.model.context_length)
-        extra_ids = check_ids("stop_ids", self.stop_ids, runner.model.vocab_size)
+        if use_cache and (reason := runner.why_no_cache(longest + steps - 1)):
+            raise ValueError(f"hf_loop needs our cache, but {reason}")
+        check_context("the longest prompt", longest, steps, runner.context_length)
+        extra_ids = check_ids("stop_ids", self.stop_ids, runner.vocab_size)
         stop_ids = input_ids.new_tensor([i for ids in ends for i in as_id_list(ids)] + extra_ids)
         # With no id to stop at, transformers fills nothing: a row that has ended just runs on.
         fills = bool(extra_ids) or any(hasattr(c, "eos_token_id") for c in stopping_criteria)
@@ -208,19 +210,17 @@ class Loop:
         all_scores: Any = () if wants_dict and config.output_scores else None
         all_logits: Any = () if wants_dict and config.output_logits else None
         running = input_ids.new_ones(B, dtype=torch.bool)
-        active = list(range(B))  # for each row of the cache, its place in the batch
+        active = list(range(B))  # the rows that still run
         process = type(logits_processor)(
             _RowByRow(each, rows, running) if is_row_processor(each) else each
             for each in logits_processor
         )
-        with runner.recorder.timing("decode"):
-            cache = runner.new_cache(rows, limit=longest + steps)
+        with runner.timing("decode"):
             for step in range(steps):
-                logits = runner.feed(
-                    [rows[row] for row in active], cache, trace_as_prefill=step == 0
-                )
-                runner.recorder.step(active)
-                logits = spread_rows(logits[:, -1].to(input_ids.device), active, B)
+                found = runner.feed([remaining(seqs[row], is_prefill=step == 0) for row in active])
+                if runner.recorder:
+                    runner.recorder.step(active)
+                logits = spread_rows(torch.cat(found).to(input_ids.device), active, B)
                 if all_logits is not None:
                     all_logits += (logits.clone(),)  # some processors work in place
                 if width + step < (config.min_length or 0):
@@ -244,14 +244,16 @@ class Loop:
                 news = zip(tokens.tolist(), stops.tolist(), running.tolist(), strict=True)
                 for row, (token, stopped, visible) in enumerate(news):
                     rows[row].append(token)
-                    runner.recorder.token(row, token, stops=stopped, visible=visible)
+                    if runner.recorder:
+                        runner.recorder.token(row, token, stops=stopped, visible=visible)
 
                 running &= ~ended
                 if self.lockstep != "fixed" and not running.any():
                     break
                 if shrinks and fills:
-                    places = cache.drop((~running[active]).nonzero()[:, 0])
-                    active = [active[place] for place in places]
+                    before, active = active, running.nonzero()[:, 0].tolist()
+                    for row in set(before) - set(active):
+                        runner.pages.free(seqs[row])
         if not wants_dict:
             return input_ids
         return GenerateDecoderOnlyOutput(sequences=input_ids, scores=all_scores, logits=all_logits)

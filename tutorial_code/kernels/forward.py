@@ -11,7 +11,7 @@ from .compiling import kernel
 from .lanes import LANES
 from .matmul import matmul
 from .rowwise import add, copy, gate, rms_norm, rope_cos_sin, rotate, widen
-from .slot_mapping import MEMORY, POSITION, ROW_START, SlotMapping
+from .slot_mapping import POSITION, ROW_START, SlotMapping
 from .weights import Array, Matrices
 
 
@@ -82,7 +82,7 @@ def run_job(
                 store_keys(work.qkv[n], layer, s, mapping, n)
             elif stage == plan.ATTEND:
                 head, window = job[plan.FIRST_PART], w.windows[layer]
-                keys, values = head_memory(mapping, n, layer, head)
+                keys, values = head_memory(mapping, layer, head)
                 start, length = mapping.tokens[n, ROW_START], mapping.tokens[n, POSITION] + 1
                 seen = mapping.slots[start + max(length - window, 0) : start + length]
                 width = s.H // s.Hkv * s.D
@@ -126,18 +126,17 @@ def rotate_heads(qkv: Array, layer: int, s: Sizes, norms: Array, cos: Array, sin
 def store_keys(qkv: Array, layer: int, s: Sizes, mapping: SlotMapping, n: int) -> None:
     slot = mapping.slots[mapping.tokens[n, ROW_START] + mapping.tokens[n, POSITION]]
     for head in range(s.Hkv):
-        keys, values = head_memory(mapping, n, layer, head)
+        keys, values = head_memory(mapping, layer, head)
         copy(qkv[(s.H + head) * s.D :][: s.D], keys[slot:])
         copy(qkv[(s.H + s.Hkv + head) * s.D :][: s.D], values[slot:])
 
 
 @njit(inline="always")  # inlined, as a kernel cannot return an array
-def head_memory(mapping: SlotMapping, n: int, layer: int, head: int) -> tuple[Array, Array]:
-    """The keys and the values of token n's cache, as flat arrays that start at this head."""
-    memory = mapping.tokens[n, MEMORY]
-    size, skip = mapping.sizes[memory], head * mapping.head_strides[memory]
-    keys = floats_at(mapping.addresses[memory, layer, 0], size)
-    values = floats_at(mapping.addresses[memory, layer, 1], size)
+def head_memory(mapping: SlotMapping, layer: int, head: int) -> tuple[Array, Array]:
+    """The keys and the values of a layer, as flat arrays that start at this head."""
+    size, skip = mapping.size, head * mapping.head_stride
+    keys = floats_at(mapping.addresses[layer, 0], size)
+    values = floats_at(mapping.addresses[layer, 1], size)
     return keys[skip:], values[skip:]
 
 

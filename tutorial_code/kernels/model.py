@@ -7,19 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache import KVCache, Slots
+from ..cache import KVCache
 from ..checks import check_ids, check_int
+from ..engine.batch import Step
+from ..engine.kv_cache import Slots
 from ..models.configs import head_sizes
 from ..models.llama import Llama
 from ..models.packable import Packable, refuse_packed
 from ..models.protocol import UnsupportedError
-from ..steps import Step
 from . import thread_pool
 from .forward import Sizes, Work
 from .lanes import LANES
 from .plan import cut, plan
 from .reading import Fetch, read_weights
-from .slot_mapping import map_slots
+from .slot_mapping import check_cache, map_slots
 from .weights import Array, round_up
 
 # Python sees a Ctrl-C only between two calls of the kernels. So a long pass takes several calls,
@@ -68,16 +69,18 @@ class KernelLlama(Packable):
         return [part for part in parts if part is not None]
 
     def forward_unpadded(self, step: Step) -> Tensor:
-        """What the loops call. Returns logits [B, keep, V]."""
+        """What the engine calls. Returns logits [B, keep, V]."""
         columns = [range(step.keep)[max(step.keep - len(span), 0) :] for span in step.spans]
         parts = zip(step.rows, step.tokens, step.spans, columns, strict=True)
         return self._run([Piece(*part) for part in parts], step.cache, step.keep)
 
     def forward(self, ids: Tensor, positions: Tensor, cache: Any = None, keep: int = 1) -> Tensor:
         """The same for a padded batch [B, T], as `protocol.py` has it. A pad's logits are 0."""
-        rows = list(range(len(ids) if cache is None else len(cache.lengths)))
         if isinstance(cache, Slots):
             cache, rows = cache.cache, cache.rows
+        else:
+            check_cache(cache)
+            rows = list(range(len(ids) if cache is None else len(cache.lengths)))
         if ids.ndim != 2 or ids.shape != positions.shape or len(ids) != len(rows):
             got = f"{list(ids.shape)} and {list(positions.shape)}"
             raise ValueError(f"ids and positions must both be [{len(rows)}, T], got {got}")
@@ -92,7 +95,7 @@ class KernelLlama(Packable):
             pieces.append(Piece(row, [row_ids[t] for t in real], span, columns))
         return self._run(pieces, cache, keep)
 
-    def sliding_caches(self, window: int, sinks: Any) -> NoReturn:
+    def check_window(self) -> NoReturn:
         raise ValueError("backend='numba' does not support window: load with the default backend")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -101,6 +104,7 @@ class KernelLlama(Packable):
         super().__setattr__(name, value)
 
     def _run(self, pieces: list[Piece], cache: Any, keep: int) -> Tensor:
+        check_cache(cache)
         B, V = len(pieces), self.vocab_size
         if cache is None:  # then the keys are kept for this pass only
             cache = KVCache(B, max((len(piece.span) for piece in pieces), default=0))

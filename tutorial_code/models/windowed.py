@@ -2,17 +2,17 @@
 
 RoPE makes a score depend only on how far a key is from its query. Keys in the window are at their
 true distances. The sinks are too far by the number of tokens that have been dropped, so a query is
-turned back by that many positions before it meets them. Each query has its own number.
+rotated back by that many positions before it meets them. Each query has its own number.
 """
 
 import math
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..window_cache import RingSlots
 from .attention import Attention, fused_attention
 from .rope import Rope, rotate
 
@@ -20,14 +20,18 @@ _QUERIES_AT_A_TIME = 128  # bounds the scores that are in memory
 
 
 def windowed(
-    slots: RingSlots, rope: Rope, dtype: torch.dtype, layer_windows: Iterable[int | None]
+    slots: Any, rope: Rope, dtype: torch.dtype, layer_windows: Iterable[int | None]
 ) -> tuple[tuple[Tensor, Tensor], dict[int | None, Tensor], Attention]:
-    """For one pass: RoPE's tables, a mask for each of the model's own windows, and attention."""
+    """For a pass's `Slots`: RoPE's tables, a mask for each window of the layers, and attention."""
+    window, sinks = (
+        slots.seqs[0].window,
+        slots.positions.new_tensor([[s.sinks] for s in slots.seqs]),
+    )
     positions, keys = slots.positions, slots.key_positions[:, None, :]
-    dropped = (positions + 1 - slots.sinks - slots.window).clamp(min=0)  # [B, T]
-    is_sink = keys < slots.sinks[:, :, None]
+    dropped = (positions + 1 - sinks - window).clamp(min=0)  # [B, T]
+    is_sink = keys < sinks[:, :, None]
     distance = positions[:, :, None] - keys - is_sink * dropped[:, :, None]
-    sees = (keys >= 0) & (distance >= 0) & (is_sink | (distance < slots.window))
+    sees = (keys >= 0) & (distance >= 0) & (is_sink | (distance < window))
     is_pad = positions[:, :, None] < 0  # a pad sees every key, as in `attention_mask`
     masks = {
         own: ((sees if own is None else sees & (distance < own)) | is_pad)[:, None]
@@ -36,11 +40,11 @@ def windowed(
 
     cos, sin = _tables(rope, positions)
     tables = (cos * rope.gain).to(dtype), (sin * rope.gain).to(dtype)
-    most_sinks = int(slots.sinks.max())
-    if not most_sinks or not dropped.any():
+    max_sinks = int(sinks.max())
+    if not max_sinks or not dropped.any():
         return tables, masks, fused_attention
     back = _tables(rope, -dropped)  # with no gain, which the query has had already
-    return tables, masks, partial(_attend, back, is_sink[:, None, :, :most_sinks])
+    return tables, masks, partial(_attend, back, is_sink[:, None, :, :max_sinks])
 
 
 def _tables(rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +62,7 @@ def _attend(
     mask: Tensor,
     scale: float,
 ) -> Tensor:
-    """`reference_attention`, but the first keys, where they are sinks, meet a turned query."""
+    """`reference_attention`, but the first keys, where they are sinks, meet a rotated query."""
     dtype, first = v.dtype, is_sink.shape[-1]
     q, k, v = q.float() * scale, k.float().mT, v.float()
     with_sinks = _times(rotate(q, *back), k[..., :first])

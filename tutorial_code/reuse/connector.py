@@ -6,13 +6,14 @@ such a model computes two of the reused tokens again, which must get the keys th
 """
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..engine.batch import Seq, Work
 from ..engine.runner import ModelRunner
+from ..text.prompts import Prompt, Tokenizer, encode
 from ..text.tokenising import common_length
 from .fingerprint import Fingerprint, take_fingerprint
 from .prefix import Prefix
@@ -33,7 +34,11 @@ class KVConnector:
             raise TypeError(f"prompt_cache must be a PromptCache(), got {got}")
         if prompt_cache is not None and (reason := runner.why_no_cache(0)):
             raise ValueError(f"prompt_cache needs our cache, but {reason}")
-        self.runner, self.prompt_cache, self._on_model_change = runner, prompt_cache, on_model_change
+        self.runner, self.prompt_cache, self._on_model_change = (
+            runner,
+            prompt_cache,
+            on_model_change,
+        )
         self.watches_model = False  # at every step, as its user's code runs between two of them
         self._fingerprint: Fingerprint | None = None
         self._ticket: object = None
@@ -41,11 +46,23 @@ class KVConnector:
         self._stale: list[Fingerprint] = []  # those of prefixes that were found to be
 
     def check_prefix(self, prefix: Prefix) -> None:
+        if not isinstance(prefix, Prefix):
+            raise TypeError(f"prefix must come from prefill, got a {type(prefix).__name__}")
         now = take_fingerprint(self.runner)
         if difference := prefix.fingerprint.difference(now):
             raise ValueError(f"prefix was made {difference}: call prefill again")
         if self._fingerprint is None:
             self._adopt(now)
+
+    def encode(
+        self, prompts: Sequence[Prompt], tokenizer: Tokenizer, prefix: Prefix | None
+    ) -> list[list[int]]:
+        """Each prompt's ids, after its row of the prefix if there is one."""
+        if prefix is None:
+            return [encode(f"prompt {n}", p, self.runner, tokenizer) for n, p in enumerate(prompts)]
+        self.check_prefix(prefix)
+        prefix.check_count(len(prompts))
+        return [prefix.continued(n, p, self.runner, tokenizer) for n, p in enumerate(prompts)]
 
     def check_can_keep(self, seq: Seq, max_length: int) -> None:
         """Refuse a sequence that the prompt cache could not serve."""
@@ -72,7 +89,9 @@ class KVConnector:
             pool.sync()
             if prefix and prefix.fingerprint not in self._stale and prefix.fingerprint.matches(now):
                 [kept] = prefix.seqs
-                wanted = range(seq.num_computed_tokens, common_length(kept.ids, seq.ids[:num_tokens]))
+                wanted = range(
+                    seq.num_computed_tokens, common_length(kept.ids, seq.ids[:num_tokens])
+                )
                 if wanted:
                     slots = prefix.pool.slots(kept.page_table, wanted)
                     pool.copy(pool.slots(seq.page_table, wanted), prefix.pool, slots)
@@ -80,6 +99,22 @@ class KVConnector:
             if self.prompt_cache is not None:
                 found = self.prompt_cache.load(self._ticket, seq, num_tokens, pool)
                 pages.mark_computed(seq, max(found, seq.num_computed_tokens))
+
+    def load_all(self, wanted: Mapping[Any, tuple[Prefix | None, int]]) -> None:
+        """For a client with no scheduler: allocate, `load` and test each of these sequences."""
+        before = {seq: seq.num_computed_tokens for seq in wanted}
+        for seq in wanted:
+            self.runner.pages.allocate(seq, len(seq.ids))
+        for seq, (prefix, num_tokens) in wanted.items():
+            self.load(seq, prefix, num_tokens)
+        loaded = {
+            s: prefix for s, (prefix, _) in wanted.items() if s.num_computed_tokens > before[s]
+        }
+        for seq in loaded if self.found_stale_keys(loaded) else ():
+            seq.num_computed_tokens = before[seq]
+        if self.runner.recorder:
+            shared = sum(seq.num_computed_tokens - before[seq] for seq in wanted)
+            self.runner.recorder.trace.tokens_shared += shared
 
     def save(self, seq: Seq) -> None:
         if self.prompt_cache is not None and seq.num_computed_tokens:
@@ -90,7 +125,7 @@ class KVConnector:
                     self.prompt_cache.save(self._ticket, seq, self.runner.pool)
 
     def found_stale_keys(self, reusing: Mapping[Any, Prefix | None]) -> bool:
-        """Test the keys of sequences that have just reused some. If they fail, none is used again."""
+        """Test the keys of sequences that have just reused some. If they fail, forget them."""
         seqs = [seq for seq in reusing if seq.num_computed_tokens or not self.runner.splits_rows]
         if not any(seq.num_computed_tokens for seq in seqs):
             return False
@@ -109,11 +144,15 @@ class KVConnector:
         pool.sync()
         for end in (1, None):
             spans = [range(seq.num_computed_tokens)[:end][-1:] for seq in seqs]
-            slots = torch.cat([pool.slots(s.page_table, at) for s, at in zip(seqs, spans, strict=True)])
+            slots = torch.cat(
+                [pool.slots(s.page_table, at) for s, at in zip(seqs, spans, strict=True)]
+            )
             stores = [store for pair in pool.layers.values() for store in pair]
             kept = [store[:, slots] for store in stores]
             try:
-                self.runner.run([Work(s, s.ids, at, 0, True) for s, at in zip(seqs, spans, strict=True)])
+                self.runner.run(
+                    [Work(s, s.ids, at, 0, True) for s, at in zip(seqs, spans, strict=True)]
+                )
                 fresh = [store[:, slots] for store in stores]
             finally:  # others may be using these slots
                 for store, old in zip(stores, kept, strict=True):

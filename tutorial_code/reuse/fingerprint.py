@@ -44,7 +44,10 @@ class Fingerprint:
             return f"with autocast to {self.autocast}, and it is now to {now.autocast}"
         if self.layers != now.layers or self.versions != now.versions:
             return "before the model's layers, hooks, adapters, attention or weights changed"
-        if not torch.equal(self.samples, now.samples) or now.checksums not in (None, self.checksums):
+        if not torch.equal(self.samples, now.samples) or now.checksums not in (
+            None,
+            self.checksums,
+        ):
             return "before the model's weights changed"
         return None
 
@@ -77,7 +80,9 @@ def take_fingerprint(runner: ModelRunner, *, thorough: bool = True) -> Fingerpri
         if type(part).__module__.startswith("peft."):
             layers.append(repr([getattr(part, name, None) for name in _LORA_SWITCHES]))
 
-    weights = list({id(w): w for part in parts for w in part._parameters.values() if w is not None}.values())
+    weights = list(
+        {id(w): w for part in parts for w in part._parameters.values() if w is not None}.values()
+    )
     versions = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
     # torch does not count a write through `.data` or by a fused optimiser, so read values too.
     samples = [_sample(weight) for weight in weights if _is_plain(weight)]
@@ -89,7 +94,9 @@ def take_fingerprint(runner: ModelRunner, *, thorough: bool = True) -> Fingerpri
         stock = [part for part in (*parts, getattr(model, "config", None)) if _is_stock(type(part))]
         settings = [_plain_values(part) for part in stock]
         settings += [_checksum(b) for part in parts for b in part.buffers(False) if _is_plain(b)]
-    return Fingerprint(owner, autocast, layers, versions, joined, has_user_code, checksums, settings)
+    return Fingerprint(
+        owner, autocast, layers, versions, joined, has_user_code, checksums, settings
+    )
 
 
 def _is_stock(code: object) -> bool:

@@ -1,4 +1,4 @@
-"""A prompt that was computed once, with its pages pinned, to be continued many times (chapter 3)."""
+"""A prompt that is computed once, and whose pinned pages are continued many times (chapter 3)."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -33,6 +33,11 @@ class Prefix:
         seqs, in_text = [self.seqs[r] for r in rows], [self.ends_in_text[r] for r in rows]
         return replace(self, logits=self.logits[rows], seqs=seqs, ends_in_text=in_text)
 
+    def row(self, number: int) -> "Prefix":
+        """The row that prompt `number` continues."""
+        row = number % len(self)
+        return self if len(self) == 1 else self.select([row])
+
     def check_count(self, num_prompts: int) -> None:
         if len(self) not in (1, num_prompts):
             raise ValueError(f"prefix has {len(self)} rows, but there are {num_prompts} prompts")
@@ -45,7 +50,12 @@ class Prefix:
             raise ValueError(f"prefix has {len(self)} rows, but there are more prompts")
         row, name = number % len(self), f"prompt {number}"
         before, after = encode_after(
-            name, self.seqs[row].ids, suffix, model, tokenizer, may_retokenise=self.ends_in_text[row]
+            name,
+            self.seqs[row].ids,
+            suffix,
+            model,
+            tokenizer,
+            may_retokenise=self.ends_in_text[row],
         )
         return before + after
 

@@ -1,7 +1,7 @@
 """Every accepted form of prompt, turned into lists of token ids."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from numbers import Number
 from typing import Any
 
@@ -20,13 +20,15 @@ Prompts = Prompt | Sequence[Prompt] | Mapping[str, Any]  # the last is a tokeniz
 _UNUSED = {"token_type_ids", "special_tokens_mask", "offset_mapping", "length"}
 
 
-def split_prompts(prompts: Prompts, attention_mask: Tensor | None = None) -> list[Prompt]:
-    """One entry per row, with the pads taken out."""
+def split_prompts(
+    prompts: Any, attention_mask: Tensor | None = None, prefix: object = None
+) -> list[Prompt]:
+    """One entry per row, with the pads taken out. A bare string continues each row of a prefix."""
     given: Any = prompts
     if isinstance(given, Mapping):
         return _from_tokenizer(given, attention_mask)
     if isinstance(given, str) and attention_mask is None:
-        return [str(given)]
+        return [str(given)] * (len(prefix) if isinstance(prefix, Sized) else 1)
     if hasattr(given, "tolist") and attention_mask is None and getattr(given, "ndim", 1) == 1:
         holds_ids = isinstance(given, Tensor) or "int" in str(getattr(given, "dtype", "int"))
         given = [given.tolist()] if holds_ids else given.tolist()  # or else, a column of strings

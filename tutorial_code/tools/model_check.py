@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..cache import DenseSlots, KVCache
-from ..models.ready import on_protocol
-from ..steps import Step
+from ..engine.batch import Seq, Step
+from ..engine.kv_cache import KVPool, PagedCache, Rectangle, Slots
+from ..engine.pages import PageManager
+from ..engine.runner import ModelRunner
 
 LENGTH = 24  # of the texts that are tried
 USE_THE_MASK = "attention_mask(positions, cached=cache is not None) gives the right mask."
@@ -85,7 +86,7 @@ def check_model(model: Any, *, tolerance: float | None = None) -> ModelReport:
 
 class _Bench:
     def __init__(self, model: Any, tolerance: float | None) -> None:
-        self.model, self.tolerance = on_protocol(model), tolerance
+        self.model, self.tolerance = ModelRunner(model), tolerance
         self.length = T = min(self.model.context_length, LENGTH)
         if T < 8:
             raise ValueError(f"check_model needs a context_length of at least 8, got {T}")
@@ -150,8 +151,8 @@ class _Bench:
             (
                 "cached, token by token",
                 partial(feed, [[end] for end in range(T // 2, T + 1)]),
-                "the right keys are stored, but a new token reads them wrongly. Turn keys to their "
-                "positions before cache.update, and build masks and biases from `positions`.",
+                "the right keys are stored, but a new token reads them wrongly. Rotate keys to "
+                "their positions before cache.update, and build masks and biases from `positions`.",
             ),
             (
                 "cached, in chunks",
@@ -179,8 +180,13 @@ class _Bench:
             ),
         ]
 
-    def run(self, texts: Sequence[Sequence[int]], cache: KVCache | None, keep: int) -> Tensor:
-        return self.model.forward(Step.plan(texts, cache, keep)).clone()
+    def run(self, texts: Sequence[Sequence[int]], cache: "_Watched | None", keep: int) -> Tensor:
+        """Run what the cache lacks of each text."""
+        rows = list(range(len(texts)))
+        spans = [range(cache.lengths[row] if cache else 0, len(texts[row])) for row in rows]
+        tokens = [texts[row][spans[row].start :] for row in rows]
+        step = Step(tokens=tokens, spans=spans, rows=rows, cache=cache, keep=keep)
+        return self.model.forward(step).clone()
 
     def close(self, got: Tensor, expected: Tensor) -> bool:
         got, expected, tolerance = got.float(), expected.float(), self.tolerance or 0
@@ -239,8 +245,7 @@ class _Bench:
     def rearranged(self) -> None:
         T, cache = self.length, _Watched(3, self.length)
         self.feed([[T - 2] * 3], cache)
-        cache.reorder([2, 0])
-        cache.rewind([T // 2, 3])
+        cache.seqs, cache.lengths = [cache.seqs[2], cache.seqs[0]], [T // 2, 3]
         for text, logits in zip(
             (2, 0), self.run([self.texts[2], self.texts[0]], cache, 2), strict=True
         ):
@@ -252,7 +257,10 @@ class _Bench:
         for ends in passes:
             held = list(cache.lengths)
             counts = [end - start for start, end in zip(held, ends, strict=True)]
-            texts, layers = [self.texts[n][:end] for n, end in enumerate(ends)], list(cache.keys)
+            texts, layers = (
+                [self.texts[n][:end] for n, end in enumerate(ends)],
+                list(cache.pool.layers),
+            )
             try:
                 logits = self.run(texts, cache, max(counts))
             except (IndexError, RuntimeError) as error:  # a look-up, or shapes that do not match
@@ -262,9 +270,9 @@ class _Bench:
                 moved = cache.lengths not in (held, ends)
                 mistake = _OWN_POSITIONS if moved else self.diagnose(cache) if layers else None
                 raise _Disagreement(_describe(error), mistake) from None
-            if not cache.keys:
+            if not cache.pool.layers:
                 raise _Disagreement("nothing was stored", "it never calls cache.update.")
-            if layers and list(cache.keys) != layers:
+            if layers and list(cache.pool.layers) != layers:
                 advice = "a layer must give cache.update the same number in every call."
                 raise _Disagreement("the layers' numbers changed", advice)
             if cache.lengths != ends:
@@ -279,7 +287,9 @@ class _Bench:
                 advice = f"a pad sees no key, and a softmax over nothing is NaN. {USE_THE_MASK}"
                 raise _Disagreement("a pad's logits are NaN", advice)
 
-    def probe(self, text: int, edit: Edit | None = None, held: int = 0) -> tuple[KVCache, Tensor]:
+    def probe(
+        self, text: int, edit: Edit | None = None, held: int = 0
+    ) -> tuple["_Watched", Tensor]:
         """Run a text after its first `held` tokens, with an edit to what the cache hands back."""
         cache, ids = _Watched(1, self.length), self.texts[text]
         if held:
@@ -307,8 +317,8 @@ class _Bench:
             )
         # So the first layer's keys depend on nothing but each token and its position.
         for row, length in enumerate(cache.lengths):
-            got, expected = (next(iter(c.keys.values())) for c in (cache, self.probe(row)[0]))
-            if not self.close(got[row, :, :length], expected[0, :, :length]):
+            got, expected = cache.first_keys(row), self.probe(row)[0].first_keys(0)
+            if not self.close(got[:, :length], expected[:, :length]):
                 return _OWN_POSITIONS
         if ignores(_first_value_only, held=self.length - 1):
             return (
@@ -332,17 +342,31 @@ def _first_value_only(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return k, torch.cat([v[:, :, :1], v[:, :, 1:] * 0], 2)
 
 
-class _Watched(KVCache):
-    """A cache that can hand the model something other than what it holds."""
+class _Watched(PagedCache):
+    """A cache with a page for each row, which can hand the model other values than it holds."""
 
     edit: Edit | None = None
     lengths_read_late = False
 
-    def slots_for(self, rows: Sequence[int], positions: Tensor) -> DenseSlots:
-        return _WatchedSlots(self, rows, positions)
+    def __init__(self, rows: int, length: int) -> None:
+        pool = KVPool(PageManager(length), 0, torch.device("cpu"))
+        super().__init__(pool, [Seq([]) for _ in range(rows)], [0] * rows)
+        for seq in self.seqs:
+            pool.pages.allocate(seq, length)
+        pool.sync()
+
+    def slots_for(
+        self, rows: Sequence[int], positions: Tensor, rectangle: Rectangle | None = None
+    ) -> Slots:
+        return _WatchedSlots(self, rows, positions, rectangle)
+
+    def first_keys(self, row: int) -> Tensor:
+        """Those of the first layer, [Hkv, T, D]."""
+        keys, _ = next(iter(self.pool.layers.values()))
+        return keys.chunk(len(self.seqs), 1)[row]
 
 
-class _WatchedSlots(DenseSlots):
+class _WatchedSlots(Slots):
     cache: _Watched
 
     @property

@@ -1,7 +1,7 @@
 """How likely a model finds given continuations, as in multiple choice (chapter 3).
 
 Such texts form a tree: one few-shot start, then each question, then each of its choices. A branch
-of the tree is read once, and the branches that grow from it start with a copy of its keys.
+of the tree is read once, and the branches that grow from it are forks, which share its pages.
 """
 
 from collections.abc import Iterator
@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import check_context
-from ..engine.runner import Runner
-from ..grouped_cache import GroupedCache
-from ..prefix import Prefix, copy_prefix, encode_with_prefix
-from ..reuse import KeyStore
+from ..checks import check_context, warn
+from ..engine.batch import Seq, Work
+from ..engine.runner import ModelRunner
+from ..reuse.connector import KVConnector
+from ..reuse.prefix import Prefix, ends_in_text
+from ..reuse.prompt_cache import PromptCache
 from ..text.prompts import Prompts, Tokenizer, encode, encode_after, split_prompts
 from ..text.tokenising import common_length
 from .trace import Trace
 
 Pair = tuple[list[int], list[int]]  # the ids that are only read, and the ids that are scored
-LEAST_SAVING = 8  # in tokens; to share fewer is not worth another branch and its copy of the keys
+LEAST_SAVING = 8  # in tokens; to share fewer is not worth another branch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ def score(
     *,
     tokenizer: Tokenizer = None,
     prefix: Prefix | None = None,
-    prompt_cache: KeyStore | None = None,
+    prompt_cache: PromptCache | None = None,
     attention_mask: Tensor | None = None,
     trace: Trace | None = None,
 ) -> list[Score]:
@@ -47,29 +48,27 @@ def score(
     `attention_mask` belongs to the prompts. Every id of a continuation is scored. A continuation
     that is text gets the tokens of the whole text, of which the first may begin in the prompt.
     """
-    if prefix is not None and prompt_cache is not None:
-        raise ValueError("prefix and prompt_cache cannot be used together: pass whole prompts")
-    runner = Runner(model, prompt_cache=prompt_cache, trace=trace)
-    if not isinstance(prompts, str) or attention_mask is not None:
-        prompts = split_prompts(prompts, attention_mask)
-    prompt_ids = encode_with_prefix(runner.model, prefix, prompts, tokenizer, None)
+    runner = ModelRunner(model, trace=trace)
+    connector = KVConnector(runner, prompt_cache)
+    prompts = split_prompts(prompts, attention_mask, prefix)
+    prompt_ids = connector.encode(prompts, tokenizer, prefix)
     given = split_prompts(continuations)
     if len(prompt_ids) not in (1, len(given)):
         raise ValueError(f"there are {len(prompt_ids)} prompts for {len(given)} continuations")
     # Ids that the caller chose stay as they are.
-    was_text = [isinstance(prompt, str) and prompt != "" for prompt in split_prompts(prompts)]
+    was_text = [ends_in_text(prefix, number, prompt) for number, prompt in enumerate(prompts)]
     pairs: list[Pair] = []
     for index, text in enumerate(given):
         name, ids = f"continuation {index}", prompt_ids[index % len(prompt_ids)]
         context, target = encode_after(
-            name, ids, text, runner.model, tokenizer, may_retokenise=was_text[index % len(was_text)]
+            name, ids, text, runner, tokenizer, may_retokenise=was_text[index % len(was_text)]
         )
         # If the first token took in the whole prompt, it is scored as the start of a text.
-        context = context or encode(f"what comes before {name}", [], runner.model, None)
-        check_context(f"row {index}", len(context), len(target), runner.model.context_length)
+        context = context or encode(f"what comes before {name}", [], runner, None)
+        check_context(f"row {index}", len(context), len(target), runner.context_length)
         pairs.append((context, target))
-    with runner.recorder.timing("prefill"):
-        return score_ids(runner, pairs, prefix)
+    with runner.timing("prefill"):
+        return score_ids(connector, pairs, prefix)
 
 
 @dataclass
@@ -98,56 +97,51 @@ class _Text:
 @dataclass
 class _Branch:
     texts: list[_Text]  # sorted by their ids
-    ids: list[int]  # what they all start with
-    parent: int  # the row, in the cache of the branches before, that holds the start of `ids`
+    seq: Seq  # what they all start with, and its pages
 
     @property
     def waits_at(self) -> int:
-        return min(len(self.ids), *(text.waits_at for text in self.texts))
+        return min(len(self.seq.ids), *(text.waits_at for text in self.texts))
 
 
-def score_ids(runner: Runner, pairs: list[Pair], prefix: Prefix | None = None) -> list[Score]:
+def score_ids(
+    connector: KVConnector, pairs: list[Pair], prefix: Prefix | None = None
+) -> list[Score]:
     """`score`, for pairs that have been checked."""
+    runner = connector.runner
     texts = [_Text(row, (one + other)[:-1], other) for row, (one, other) in enumerate(pairs)]
-    runner.go_uncached_if_need_be(max((len(text.ids) for text in texts), default=0))
-    by_prefix_row: dict[int, list[_Text]] = {}
-    for text in sorted((text for text in texts if text.target), key=lambda text: text.ids):
-        by_prefix_row.setdefault(text.row % len(prefix) if prefix else 0, []).append(text)
-    roots = [b for row, group in by_prefix_row.items() for b in _branches(runner, group, 0, row)]
+    longest = max((len(text.ids) for text in texts), default=0)
+    root = Seq([], use_cache=not (reason := runner.why_no_cache(longest)))
+    if connector.prompt_cache is not None:
+        connector.check_can_keep(root, longest + 1)
+    if reason:
+        warn(f"{reason}, so it runs one row at a time and uncached, which is slow")
+    scored = sorted((text for text in texts if text.target), key=lambda text: text.ids)
 
-    # Depth first, so that a cache is freed as soon as no waiting batch grows from it.
-    waiting: list[tuple[GroupedCache | None, list[_Branch]]]
-    waiting = [(None, batch) for batch in _batches(runner, roots)]
+    # Depth first, so that pages are freed as soon as no waiting branch shares them.
+    waiting = _batches(runner, list(_branches(runner, scored, root)))
     while waiting:
-        before, batch = waiting.pop()
-        rows, parents = [branch.ids for branch in batch], [branch.parent for branch in batch]
-        cache = runner.new_cache(rows, limit=max(map(len, rows)))
-        # Kept keys can serve a branch up to the first position that needs logits. A prefix or a
-        # prompt cache never supplies a text's last id, so a 0 is added to stand for that.
-        starts = [[*branch.ids[: branch.waits_at], 0] for branch in batch]
-        if before is not None:
-            with runner.recorder.timing("cache"):
-                cache.copy_from(before, parents)
-        elif prefix is not None:
-            copy_prefix(prefix, runner, cache, starts, parents)
-        del before
-        runner.reuse.restore(cache, starts)
-        _read(runner, cache, batch)
+        batch = waiting.pop()
+        # Kept keys can serve a branch up to the first position that needs logits.
+        rows = {b.seq: (prefix and prefix.row(b.seq.row), b.waits_at) for b in batch}
+        connector.load_all(rows)
+        _read(runner, batch)
         children: list[_Branch] = []
-        for row, branch in enumerate(batch):
-            runner.reuse.save(cache, row, branch.ids)
-            longer = [text for text in branch.texts if len(text.ids) > len(branch.ids)]
-            children += _branches(runner, longer, len(branch.ids), row)
-        waiting += [(cache, batch) for batch in _batches(runner, children)]
-        del cache  # before the next is allocated
+        for branch in batch:
+            connector.save(branch.seq)
+            longer = [text for text in branch.texts if len(text.ids) > len(branch.seq.ids)]
+            children += _branches(runner, longer, branch.seq)
+            runner.pages.free(branch.seq)
+        waiting += _batches(runner, children)
 
-    trace = runner.recorder.trace
-    trace.tokens_shared = sum(len(t.ids) for t in texts if t.target) - trace.prefill_tokens
+    if runner.recorder:
+        trace = runner.recorder.trace
+        trace.tokens_shared = sum(len(text.ids) for text in scored) - trace.prefill_tokens
     return [Score(token_ids=t.target, logprobs=t.logprobs, is_greedy=t.is_greedy) for t in texts]
 
 
-def _branches(runner: Runner, texts: list[_Text], held: int, parent: int) -> Iterator[_Branch]:
-    """Group sorted texts, whose first `held` tokens have been read, by what they share next."""
+def _branches(runner: ModelRunner, texts: list[_Text], parent: Seq) -> Iterator[_Branch]:
+    """Group sorted texts, which all go on from `parent`, by what they share next."""
     groups = [texts] if texts else []
     while groups:
         group = groups.pop()
@@ -155,40 +149,47 @@ def _branches(runner: Runner, texts: list[_Text], held: int, parent: int) -> Ite
         forks: dict[int | None, list[_Text]] = {}  # by the token that comes next
         for text in group:
             forks.setdefault(text.ids[end] if end < len(text.ids) else None, []).append(text)
-        saving = (end - held) * (len(forks) - 1) if runner.use_cache else 0
+        saving = (end - len(parent.ids)) * (len(forks) - 1) if parent.use_cache else 0
         if len(forks) == 1 or saving >= LEAST_SAVING:
-            yield _Branch(group, group[0].ids[:end], parent)
+            row = min(text.row for text in group)
+            seq = Seq(group[0].ids[:end], row, row, use_cache=parent.use_cache)
+            seq.cacheable = seq.use_cache
+            runner.pages.fork(parent, seq)
+            yield _Branch(group, seq)
         else:
             groups += forks.values()
 
 
-def _batches(runner: Runner, branches: list[_Branch]) -> list[list[_Branch]]:
-    """A few branches at a time, as each needs its own copy of the keys before it."""
+def _batches(runner: ModelRunner, branches: list[_Branch]) -> list[list[_Branch]]:
+    """A few branches at a time, as a pass gathers each one's keys and keeps its logits."""
     batches: list[list[_Branch]] = []
-    tokens, most_rows = 0, 64 if runner.use_cache else 1
-    for branch in sorted(branches, key=lambda branch: len(branch.ids)):  # like with like: few pads
-        tokens += len(branch.ids)
-        if not batches or tokens > runner.model.most_tokens or len(batches[-1]) == most_rows:
+    tokens = 0
+    for branch in sorted(branches, key=lambda b: len(b.seq.ids)):  # like with like: few pads
+        tokens += len(branch.seq.ids)
+        max_rows = 64 if branch.seq.use_cache else 1
+        if not batches or tokens > runner.max_tokens or len(batches[-1]) == max_rows:
             batches.append([])
-            tokens = len(branch.ids)
+            tokens = len(branch.seq.ids)
         batches[-1].append(branch)
-    # The batch with most texts is taken last. So of N texts, at most log2(N) caches ever wait.
+    # The batch with most texts is taken last. So of N texts, at most log2(N) levels ever wait.
     return sorted(batches, key=lambda batch: -sum(len(branch.texts) for branch in batch))
 
 
-def _read(runner: Runner, cache: GroupedCache, batch: list[_Branch]) -> None:
+def _read(runner: ModelRunner, batch: list[_Branch]) -> None:
     """Run each branch to its end, and give its texts the log-probabilities that they wait for."""
-    wanted = [range(branch.waits_at, len(branch.ids)) for branch in batch]
+    wanted = [range(branch.waits_at, len(branch.seq.ids)) for branch in batch]
     longest = max(1, *map(len, wanted))
     # Logits are large, so take a few columns at a time, unless each pass would start from nothing.
-    size = max(runner.chunk // len(batch), 1) if runner.use_cache else longest
+    size = max(runner.prefill_chunk // len(batch), 1) if batch[0].seq.use_cache else longest
     for start in range(0, longest, size):
         spans = [positions[start : start + size] for positions in wanted]
-        fed = [branch.ids[: span.stop] for branch, span in zip(batch, spans, strict=True)]
-        logits = runner.feed(fed, cache, keep=max(1, *map(len, spans)), trace_as_prefill=True)
-        for branch, span, found in zip(batch, spans, logits, strict=True):
+        work = [
+            Work(b.seq, b.seq.ids, range(b.seq.num_computed_tokens, span.stop), len(span), True)
+            for b, span in zip(batch, spans, strict=True)
+        ]
+        for branch, span, logits in zip(batch, spans, runner.feed(work), strict=True):
             if span:
-                table = found[-len(span) :].float().log_softmax(-1).cpu()
+                table = logits.float().log_softmax(-1).cpu()
                 texts = [text for text in branch.texts if text.waits_at < span.stop]
                 if table.isnan().any():
                     row = min(text.row for text in texts)

@@ -1,22 +1,23 @@
 """Where the time and the work of a call went (chapter 6)."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
 
-from ..engine.results import Event
+from ..engine.batch import Batch, Seq, Work
+from ..results import Event
 
 
 @dataclass
 class Timeline:
-    """When things happened to one row of the continuous loop, by `time.perf_counter`."""
+    """When things happened to one row, by `time.perf_counter`."""
 
     arrived: float
-    seated: float | None = None  # for the first time; None if it never needed a seat
+    seated: float | None = None  # when it was first admitted; None if it never was
     tokens: list[float] = field(default_factory=list)
 
     @property
@@ -57,7 +58,7 @@ class Trace:
     step_rows: list[list[int]] = field(default_factory=list)  # by step: the rows in its batch
     token_ids: list[list[int]] = field(default_factory=list)  # by row: all its new ids
     stop_steps: list[int | None] = field(default_factory=list)  # by row: its length if it stopped
-    timelines: list[Timeline] = field(default_factory=list)  # by row, in the continuous loop only
+    timelines: list[Timeline] = field(default_factory=list)  # by row
 
     @property
     def steps(self) -> int:
@@ -100,25 +101,25 @@ class Trace:
 
 
 class Recorder:
-    """Fills a trace for a loop. Given none, it keeps no lists and never waits for a GPU."""
+    """Fills a trace. The engine shows it each step, and has no other code for tracing."""
 
-    def __init__(self, trace: Trace | None, device: torch.device) -> None:
-        if not isinstance(trace, Trace | None):
+    def __init__(self, trace: Trace, device: torch.device) -> None:
+        if not isinstance(trace, Trace):
             raise TypeError(f"trace must be a Trace or None, got {trace!r}")
-        self._wanted, self._device = trace is not None, device
-        self.trace = trace or Trace()
-        vars(self.trace).update(vars(Trace()))
+        self.trace, self._device = trace, device
+        vars(trace).update(vars(Trace()))
+        self._first_rows: dict[int, int] = {}  # by request: what to add to the `row` of its events
         self._lap_start = self.now()
-        self._phase = "total_seconds"
+        self._phase: str | None = "total_seconds"
 
     def now(self) -> float:
-        if self._wanted and self._device.type not in ("cpu", "meta"):
+        if self._device.type not in ("cpu", "meta"):
             torch.accelerator.synchronize(self._device)  # a GPU runs behind the Python code
         return time.perf_counter()
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Count this block as "prefill", "cache" or "decode", and not as the one around it."""
+        """Count this block as "prefill", "cache" or "decode", or only in the "total"."""
         self._lap()
         outer, self._phase = self._phase, f"{phase}_seconds"
         try:
@@ -127,38 +128,55 @@ class Recorder:
             self._lap()
             self._phase = outer
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Do not count this block at all."""
+    def pause(self) -> None:
+        """From now on, count only the time inside `timing`."""
         self._lap()
-        try:
-            yield
-        finally:
-            self._lap_start = self.now()
+        self._phase = None
 
-    def arrived(self, when: float, rows: int) -> None:
-        if self._wanted:
-            self.trace.timelines += [Timeline(when) for _ in range(rows)]
+    def arrived(self, seqs: Sequence[Seq], when: float) -> None:
+        self._first_rows[seqs[0].request_id] = len(self.trace.timelines) - seqs[0].row
+        self.trace.timelines += [Timeline(when) for _ in seqs]
 
-    def seated(self, row: int) -> None:
-        if row < len(self.trace.timelines) and self.trace.timelines[row].seated is None:
-            self.trace.timelines[row].seated = self.now()
+    def scheduled(self, batch: Batch) -> None:
+        self.trace.preemptions += batch.num_preempted
+        for seq in batch.admitted:
+            line = self.trace.timelines[self._row(seq.request_id, seq.row)]
+            line.seated = line.seated or self.now()
 
-    def prefill(self, tokens: int) -> AbstractContextManager[None]:
-        """Count this block as the reading of so many prompt tokens."""
-        self.trace.prefill_tokens += tokens
-        return self.timing("prefill")
+    def ran(self, batch: Batch, events: Sequence[Event]) -> None:
+        trace, rows = self.trace, []
+        self.count_prefill(batch.work)
+        trace.tokens_shared += sum(batch.admitted.values())
+        for work in batch.work:
+            seq, drafts = work.seq, work.draft_tokens
+            if work.num_logits or (seq.finished and not work.span):  # as with `shrink=False`
+                rows += [self._row(s.request_id, s.row) for s in (seq, *work.forks)]
+            if drafts:
+                trace.tokens_computed += len(drafts)
+                new = seq.ids[len(work.ids) - len(drafts) :]
+                trace.tokens_drafted += len(drafts)
+                trace.tokens_accepted += sum(
+                    d.token_id == i for d, i in zip(drafts, new, strict=False)
+                )
+        if any(work.num_logits for work in batch.work):
+            self.step(rows)
+        for event in events:
+            row = self._row(event.request, event.row)
+            stops = event.completion is not None and event.completion.finish_reason == "stop"
+            self.token(row, event.token_id, stops=stops)
+            if event.token_id is not None:
+                self.trace.timelines[row].tokens.append(event.time)
 
-    def step(self, rows: Sequence[int], drafted: int = 0, forced: int = 0) -> None:
-        """Note one step, which predicts a token for each of these rows, and any others."""
-        self.trace.tokens_computed += len(rows) + drafted + forced
-        self.trace.tokens_drafted += drafted
-        if self._wanted:
-            self.trace.step_rows.append(list(rows))
+    def count_prefill(self, work: Sequence[Work]) -> None:
+        prefills = [each for each in work if each.is_prefill]
+        self.trace.prefill_tokens += sum(len(w.span) - len(w.draft_tokens) for w in prefills)
+
+    def step(self, rows: Sequence[int]) -> None:
+        """Note one step, which predicts a token for each of these rows."""
+        self.trace.tokens_computed += len(rows)
+        self.trace.step_rows.append(list(rows))
 
     def token(self, row: int, token_id: int | None, *, stops: bool, visible: bool = True) -> None:
-        if not self._wanted:
-            return
         trace = self.trace
         while len(trace.token_ids) <= row:
             trace.token_ids.append([])
@@ -173,31 +191,14 @@ class Recorder:
         if stops:
             trace.stop_steps[row] = len(trace.token_ids[row])
 
-    def watch(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
-        """Pass a loop's events on, with the clock running only while the loop does."""
-        if not self._wanted:
-            return events
-        self._lap()
-
-        def watched() -> Generator[Event, None, None]:
-            with closing(events):
-                while True:
-                    self._lap_start = self.now()
-                    with self.timing("decode"):
-                        if (event := next(events, None)) is None:
-                            return
-                        stops = bool(event.completion and event.completion.finish_reason == "stop")
-                        self.token(event.row, event.token_id, stops=stops)
-                        if self.trace.timelines and event.token_id is not None:
-                            self.trace.timelines[event.row].tokens.append(event.time)
-                    yield event
-
-        return watched()
+    def _row(self, request: int, row: int) -> int:
+        return self._first_rows[request] + row
 
     def _lap(self) -> None:
         now = self.now()
         seconds, self._lap_start = now - self._lap_start, now
-        self.trace.total_seconds += seconds
-        if self._phase != "total_seconds":
+        if self._phase is not None:
+            self.trace.total_seconds += seconds
+        if self._phase not in (None, "total_seconds"):
             self.trace.loop_seconds += seconds
             vars(self.trace)[self._phase] += seconds

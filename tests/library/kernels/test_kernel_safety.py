@@ -14,12 +14,12 @@ import tiny
 import torch
 from kernel_models import all_logits
 
-from tutorial_code import KVCache, generate
-from tutorial_code.engine.pages import PagedCache, PagePool
-from tutorial_code.engine.runner import Runner
+from tutorial_code import KVCache, decode_step, generate
+from tutorial_code.engine.batch import Seq, Step
+from tutorial_code.engine.kv_cache import KVPool, PagedCache
+from tutorial_code.engine.pages import PageManager
 from tutorial_code.kernels import model as kernels_model
 from tutorial_code.kernels import thread_pool
-from tutorial_code.steps import Step
 
 IDS = tiny.random_ids(40)
 
@@ -76,7 +76,16 @@ def test_a_cache_whose_tensors_are_not_what_it_says(kernel_model, no_kernel_may_
 
 
 def step(cache, rows, spans):
-    return Step(sequences=[IDS] * len(rows), spans=spans, rows=rows, cache=cache, keep=1)
+    return Step(
+        tokens=[IDS[s.start : s.stop] for s in spans], spans=spans, rows=rows, cache=cache, keep=1
+    )
+
+
+def paged(page_table):
+    pool = KVPool(PageManager(2), 0, torch.device("cpu"))
+    pool.pages.allocate(Seq([]), 2)
+    pool.sync()
+    return PagedCache(pool, [Seq([], page_table=page_table)], [0])
 
 
 @pytest.mark.parametrize(
@@ -87,10 +96,10 @@ def step(cache, rows, spans):
         (lambda: step(KVCache(2, 4), [0, 0], [range(1)] * 2), "only once"),
         (lambda: step(KVCache(1, 99), [0], [range(50)]), "has 40 ids"),
         (lambda: step(KVCache(1, 4), [0], [range(-2, -1)]), "would leave a hole"),
-        (lambda: step(Runner(tiny.Scripted([0])).new_cache([[5]], 4), [0], [range(5)]), "is full"),
-        (lambda: step(PagedCache(PagePool(2, 1), [[]], [0]), [0], [range(3)]), "pool is full"),
-        (lambda: step(PagedCache(PagePool(2, 1), [[1]], [0]), [0], [range(1)]), "has pages"),
-        (lambda: step(PagedCache(PagePool(2, 1), [[-1]], [0]), [0], [range(1)]), "has pages"),
+        (lambda: step(KVCache(1, 4), [0], [range(5)]), "is full"),
+        (lambda: step(paged([0]), [0], [range(3)]), "is full"),
+        (lambda: step(paged([1]), [0], [range(1)]), "has pages"),
+        (lambda: step(paged([-1]), [0], [range(1)]), "has pages"),
         (lambda: step(type("Own", (KVCache,), {})(1, 4), [0], [range(1)]), "but got a Own"),
     ],
 )
@@ -101,8 +110,19 @@ def test_bad_steps(kernel_model, no_kernel_may_run, make, message):
         model.forward_unpadded(make())
 
 
+def test_a_cache_of_the_readers_own_is_refused_by_name(kernel_model):
+    class Mine:
+        def __init__(self):
+            self.lengths = [0]
+
+    with pytest.raises(ValueError, match="but got a Mine: load with backend='scratch'"):
+        decode_step(kernel_model(), Mine(), [5])
+
+
 def test_a_pass_writes_only_its_own_slots(kernel_model):
-    cache = KVCache(3, 9, allocate=lambda like, shape: like.new_full(shape, torch.nan))
+    kernel_model().forward_unpadded(step(cache := KVCache(3, 9), [0], [range(1)]))
+    for tensor in (*cache.keys.values(), *cache.values.values()):
+        tensor.fill_(torch.nan)
     logits = kernel_model().forward_unpadded(step(cache, [1], [range(7)]))
     assert logits.isfinite().all()  # so it read no other slot either
     for tensor in (*cache.keys.values(), *cache.values.values()):

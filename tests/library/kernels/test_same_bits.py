@@ -96,13 +96,3 @@ def test_prefixes_scores_and_beams(kernel_model, shape, bits):
     beams = generate_beams(model, prompts, num_beams=3, **options)
     scores = score(model, prompts, [beam.token_ids for beam in beams])
     assert [beam.logprobs for beam in beams] == [s.logprobs for s in scores]
-
-
-def test_rows_in_several_groups_of_a_cache_share_a_pass(kernel_model, monkeypatch):
-    from tutorial_code.models.ready import ReadyModel
-
-    model, prompts = kernel_model(), [tiny.random_ids(n, n) for n in (2, 3, 20, 1, 21)]
-    options = {"max_new_tokens": [74, 5, 74, 9, 30], "ignore_eos": True}  # so the groups grow
-    expected = generate(model, prompts, **options)
-    monkeypatch.setattr(ReadyModel, "call_cost_in_keys", 4)
-    assert generate(model, prompts, **options) == expected

@@ -101,7 +101,7 @@ def test_torchscript_in_training_mode_is_refused():
     assert generate(model.eval(), P, use_cache=False)
 
 
-WATCHED = ("adapter.py", "overrides.py", "ready.py", "cache.py", "grad_mode.py", "contextlib.py")
+WATCHED = ("adapter.py", "overrides.py", "runner.py", "cache.py", "grad_mode.py", "contextlib.py")
 
 
 def interruptions(call):

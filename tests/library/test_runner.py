@@ -13,9 +13,9 @@ from tutorial_code import (
     prefill,
     score,
 )
-from tutorial_code.models.ready import ReadyModel
+from tutorial_code.engine.batch import Seq
+from tutorial_code.engine.runner import ModelRunner, like_sized, remaining
 from tutorial_code.padding import pad_left
-from tutorial_code.steps import Step, like_sized
 
 LOOPS = [generate, generate_continuous, generate_speculative]
 
@@ -40,9 +40,12 @@ def test_rows_are_set_apart_only_where_that_saves_more_than_a_call():
 
 
 def test_chunks_run_every_token_once_and_end_together():
-    step = Step.plan([[1, 2, 3, 4, 5], [], [6, 7]], None, keep=2)
-    chunks = [(chunk.tokens, chunk.keep) for chunk in step.chunks(2)]
-    assert chunks == [([[1, 2], [], []], 1), ([[3, 4], [], [6]], 1), ([[5], [], [7]], 1)]
+    model, passes = Scripted([5, 6, 7]), []
+    model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].tolist()))
+    work = [remaining(Seq(ids), 2) for ids in ([1, 2, 3, 4, 5], [6, 7])]
+    logits = ModelRunner(model, prefill_chunk=2).feed(work)
+    assert passes == [[[1, 2]], [[3, 4], [0, 6]], [[5], [7]]]
+    assert [own.argmax(-1).tolist() for own in logits] == [[5, 6], [5, 6]]
 
 
 @pytest.mark.parametrize("new_tokens", [1, 64])
@@ -98,7 +101,7 @@ def test_prompts_that_are_read_apart_can_still_be_continued_together():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_results_are_the_same_when_rows_are_in_different_groups(family, monkeypatch):
-    monkeypatch.setattr(ReadyModel, "call_cost_in_keys", 4096)  # the CPU's; a GPU would not split
+    monkeypatch.setattr(ModelRunner, "_keys_worth_a_pass", 4096)  # the CPU's; a GPU would not split
     model = tiny.hf_model(family, max_position_embeddings=1600)
     lengths = [3, 1500, 40, 5, 1480, 2, 9, 90, 7, 6]
     prompts = [tiny.random_ids(length, length) for length in lengths]
@@ -111,7 +114,6 @@ def test_results_are_the_same_when_rows_are_in_different_groups(family, monkeypa
     assert_same(generate(model, prompts, shrink=False, **options), alone)
     assert_same(generate_speculative(model, prompts, draft=model, **options), alone)
     prefix = prefill(model, [ids[:-1] for ids in prompts]).select(range(9, -1, -1))
-    assert len(prefix._cache.groups()) == 2
     suffixes = [ids[-1:] for ids in prompts[::-1]]
     assert_same(generate(model, suffixes, prefix=prefix, **options), alone[::-1])
     scores = score(model, prompts, [row.token_ids for row in alone])
@@ -124,7 +126,6 @@ def test_results_are_the_same_when_rows_are_in_different_groups(family, monkeypa
 
 
 def test_a_row_is_never_read_before_the_one_whose_pages_it_shares(tiny_model):
-    """These pad so little one by one that they share a call, and so much in all as to be split."""
     opening = tiny.random_ids(12)
     prompts = [opening + tiny.random_ids(3, seed) for seed in range(1, 6)]
     rows = generate_continuous(tiny_model(), prompts, max_new_tokens=3, page_size=4)
@@ -161,5 +162,5 @@ def test_a_model_may_take_each_step_whole(tiny_model):
     expected = generate(tiny_model(), prompts, **options)
     for loop in LOOPS:
         assert_same(loop(model, prompts, **options), expected)
-    assert model.steps[:3] == [[50, 0, 0], [20, 9, 1], [1, 1, 1]]
+    assert model.steps[:3] == [[50], [20, 9, 1], [1, 1, 1]]
     assert_same(generate(model, prompts, use_cache=False, **options), expected)
