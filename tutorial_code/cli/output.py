@@ -38,7 +38,7 @@ class OrderedOutput:
         self.add(row, text)
 
     def complete(self) -> None:
-        """Every row has finished."""
+        """Call this once every row has finished."""
         self._write_what_is_due()
 
     def save_finished_rows(self, n: int = 1) -> str:
@@ -60,7 +60,7 @@ class OrderedOutput:
         return saved
 
     def _before_writing_out_of_turn(self) -> None:
-        """Write them as they are. A stream has no file beside it to note which rows they are."""
+        """A file notes here which rows come out of turn. A stream has nowhere to note that."""
 
     def _open(self) -> TextIO:
         assert self._file

@@ -156,7 +156,7 @@ class ResultFile(OrderedOutput):
             self._file.close()
 
     def _count_rows(self) -> int:
-        """In rows that earlier releases wrote, an input field may have given way to one of ours."""
+        """The rows to keep. Earlier releases dropped an input field that had an output's name."""
         without = replace(self._prompts, keeps_clashing_fields=False)
         if not self.has_model_on_record() and digest_of(without) != self._bookmark.prompts:
             with suppress(ValueError):
@@ -189,7 +189,7 @@ class ResultFile(OrderedOutput):
                     self._put(self._path, self._lines_with_all_fields())
                 finally:
                     self._file = _lock(self._path)
-            # The bookmark still has any later rows.
+            # This cuts off any rows that came out of turn. The bookmark has a copy of them.
             self._file.truncate(size_of_lines(self._path, self._kept_rows))
             self._write_bookmark()
             self._started = True

@@ -132,7 +132,7 @@ def _check_nested(value: object, levels_left: int = DEEPEST_RECORD) -> None:
 
 
 def _object_or_error(pairs: list[tuple[str, Any]]) -> dict[str, Any] | ValueError:
-    """JSON keeps one value of a repeated key. The error is raised later, with its item's place."""
+    """JSON keeps one value of a repeated key. The error is raised later, naming its item."""
     record = {}
     for key, value in pairs:
         if key in record:

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP, let in only where they cannot tear or lose a row."""
+"""Ctrl-C, SIGTERM and SIGHUP, deferred until they cannot cut a row short or lose one."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# A reader that has stopped reading, or a download, must not make the process deaf to signals.
+# A reader that has stopped reading, or a download, must not defer a signal for ever.
 SECONDS_TO_STOP = 10
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..stopping import BROKEN, new_text
-from ..text.tokenising import Tokenizer
+from ..stopping import BROKEN
+from ..text.tokenising import Tokenizer, added_text
 
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level BPE's letters
 _ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's name for a byte
@@ -14,13 +14,7 @@ _ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's name for a byte
 
 def describe_token(tokenizer: Tokenizer, token_id: int) -> dict[str, Any]:
     """Its id and text, and its bytes if they are not whole characters."""
-    # After a word, since SentencePiece drops a space at the start of a text.
-    word = tokenizer.encode("a", add_special_tokens=False)
-    before, after = (
-        tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        for ids in (word, [*word, token_id])
-    )
-    text = new_text(before, after)
+    text = added_text(tokenizer)([token_id])
     if BROKEN not in text:
         return {"id": token_id, "token": text}
     name = tokenizer.convert_ids_to_tokens(token_id)

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from ..checks import check_int
-from ..text.tokenising import Tokenizer, tokenise
+from ..text.tokenising import Tokenizer, a_word, added_text, tokenise
 from . import grammars, thinking
 from .matchers import Matcher, Trie
 from .regexes import portable
@@ -121,7 +121,7 @@ class Constraint:
         except ValueError as error:
             raise ValueError(f"{self!r}: {error}") from None
         return ConstraintProcessor(
-            first, ahead, _a_word(tokenizer), _text_of(tokenizer), self._is_valid
+            first, ahead, a_word(tokenizer), added_text(tokenizer), self._is_valid
         )
 
 
@@ -226,7 +226,7 @@ def _thinking(
     tokenizer: Tokenizer,
     vocab_size: int,
 ) -> Matcher:
-    text_of, answer = _text_of(tokenizer), new_matcher(tokenizer, vocab_size)
+    text_of, answer = added_text(tokenizer), new_matcher(tokenizer, vocab_size)
     closings = [
         _spelling(end[n:], tokenizer, vocab_size, special=True) for n in range(len(end) + 1)
     ]
@@ -245,7 +245,7 @@ def _spelling(
     """Ids that add exactly this string to a text. SentencePiece puts a space before a text."""
     tokenise("a choice", string, tokenizer, special=False)  # refuses what is not Unicode
     encode = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=not special)
-    text_of = _text_of(tokenizer, special)
+    text_of = added_text(tokenizer, special)
     for before, text in (("", string), ("", string.removeprefix(" ")), ("\n", string)):
         ids = encode(before + text)[len(encode(before)) :]
         if text_of(ids) == string and max(ids, default=0) < vocab_size:
@@ -256,18 +256,3 @@ def _spelling(
             spell = partial(_spelling, tokenizer=tokenizer, vocab_size=vocab_size, special=special)
             return [*spell(head), token_id, *spell(tail)]
     raise ValueError(f"the model's tokens cannot spell {reprlib.repr(string)}")
-
-
-def _text_of(tokenizer: Tokenizer, special: bool = True) -> Callable[[list[int]], str]:
-    """A function for the text that some ids add, with or without their special tokens."""
-    decode = partial(
-        tokenizer.decode, skip_special_tokens=not special, clean_up_tokenization_spaces=False
-    )
-    word = _a_word(tokenizer)
-    start = len(decode(word))
-    return lambda ids: str(decode(word + ids))[start:]
-
-
-def _a_word(tokenizer: Tokenizer) -> list[int]:
-    """Ids to decode others after, since some tokenizers drop a space at the start of a text."""
-    return list(tokenizer.encode("a", add_special_tokens=False))

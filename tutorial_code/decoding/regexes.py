@@ -50,7 +50,7 @@ def _sequence(nodes: Any, flags: int, before: str | None = None, after: str | No
     parts = []
     for index, (op, value) in enumerate(nodes):
         ends = (before if index == 0 else None, after if index == len(nodes) - 1 else None)
-        if op.name in ("BRANCH", "SUBPATTERN"):  # they see to their own ends
+        if op.name in ("BRANCH", "SUBPATTERN"):  # these handle the ends themselves
             before, after = (before if index else ""), ("" if ends[1] else after)
         match op.name:
             case "LITERAL" if not flags & re.IGNORECASE:

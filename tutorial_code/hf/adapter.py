@@ -121,7 +121,7 @@ class Adapter(Packable):
         options = {name: value for name, value in options.items() if name in accepted}
 
         def run() -> Tensor:
-            if "dynamic" in self._ropes:  # it keeps a long row's frequencies until a short one
+            if "dynamic" in self._ropes:  # a short text resets what a longer row left behind
                 self.hf_model(input_ids=ids[:, :1])
             return self.hf_model(input_ids=ids, **options).logits
 

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .configs import check_fields
 
@@ -80,10 +82,10 @@ class Checkpoint:
             return []
         names = [source]
         if source.endswith(".json") and self.file(source):
-            places = (self.fields(source) or {}).get("weight_map")
-            if not isinstance(places, dict) or set(map(type, places.values())) != {str}:
+            files = (self.fields(source) or {}).get("weight_map")
+            if not isinstance(files, dict) or set(map(type, files.values())) != {str}:
                 raise ValueError(f'{self.file(source)}: "weight_map" must give each tensor a file')
-            names = sorted(set(places.values()))
+            names = sorted(set(files.values()))
         paths = [self.file(name) for name in names]
         if None in paths:
             where = "is not in the local cache" if self.offline else "is missing"
@@ -132,50 +134,42 @@ def _status(error: BaseException | None) -> int | None:
 
 
 class Weights:
-    """The tensors in some safetensors files, by name without the model's own prefix."""
+    """A model's tensors, by name without the model's own prefix. Each is read when asked for."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self.saved_in_wrapper = any(re.search(WRAPPER_NAMES, key) for key in readers)
+        self._readers = {
+            re.sub(WRAPPER_NAMES, "", key).removeprefix("model.").removeprefix("transformer."): read
+            for key, read in readers.items()
+            if not key.endswith(_NOT_WEIGHTS)
+        }
+        self.unread = set(self._readers)
+
+    @classmethod
+    def in_files(cls, paths: list[Path]) -> "Weights":
         from safetensors import SafetensorError, safe_open
 
-        self._places: dict[str, tuple[Path, str]] = {}
-        self.saved_in_wrapper = False
+        def read(path: Path, key: str) -> Tensor:
+            # The file is opened afresh, so that pages already read do not stay in our memory.
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(key)
+
+        readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    keys = list(file.keys())
+                    readers |= {key: partial(read, path, key) for key in list(file.keys())}
             except SafetensorError as error:
                 raise ValueError(f"{path} is truncated or damaged: {error}") from error
-            for key in keys:
-                name = re.sub(WRAPPER_NAMES, "", key)
-                self.saved_in_wrapper |= name != key
-                if not name.endswith(_NOT_WEIGHTS):
-                    self._places[_without_prefix(name)] = path, key
-        self.unread = set(self._places)
+        return cls(readers)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Weights":
+        return cls({key: tensor.detach for key, tensor in model.state_dict().items()})
 
     def __len__(self) -> int:
-        return len(self._places)
-
-    def read(self, name: str) -> Tensor:
-        """Opens the file afresh, so that pages already read do not stay mapped in our memory."""
-        from safetensors import safe_open
-
-        path, key = self._places[name]
-        self.unread.discard(name)
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(key)
-
-
-class HeldWeights:
-    """`Weights`, for the tensors of a model that is in memory."""
-
-    def __init__(self, state_dict: dict[str, Tensor]) -> None:
-        self._tensors = {_without_prefix(name): tensor for name, tensor in state_dict.items()}
-        self.unread = set(self._tensors)
+        return len(self._readers)
 
     def read(self, name: str) -> Tensor:
         self.unread.discard(name)
-        return self._tensors[name]
-
-
-def _without_prefix(name: str) -> str:
-    return name.removeprefix("model.").removeprefix("transformer.")
+        return self._readers[name]()

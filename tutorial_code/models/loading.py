@@ -17,7 +17,7 @@ from ..hf.adapter import Adapter
 from ..text.chats import turn_end_ids
 from . import lora
 from .attention import Attention, fused_attention
-from .checkpoint import WRAPPER_NAMES, Checkpoint, HeldWeights, Weights
+from .checkpoint import WRAPPER_NAMES, Checkpoint, Weights
 from .configs import read_config, require_fields, require_transformers, special_ids
 from .gpt2 import GPT2
 from .linear import FORMATS
@@ -92,7 +92,7 @@ def load(
     require_transformers("load")
 
     checkpoint, to_merge = _base_and_adapter(Checkpoint(name_or_folder, revision), adapter)
-    fields = checkpoint.fields("config.json")  # refuses what would hang transformers
+    fields = checkpoint.fields("config.json")  # first, as a bad one could hang transformers
     config = read_config(checkpoint.name, trust_remote_code, **checkpoint.hub_options)
     generation = checkpoint.fields("generation_config.json")
     if checkpoint.may_have_more("generation_config.json"):
@@ -101,7 +101,7 @@ def load(
     # An adapter's own tokenizer may have new tokens, or the chat template that it was trained on.
     own_tokenizer = to_merge if to_merge and any(map(to_merge.file, _VOCABULARIES)) else None
     tokenizer = _load_tokenizer(own_tokenizer or checkpoint, trust_remote_code)
-    weights = Weights(checkpoint.safetensors(config))  # finds a truncated file, for either backend
+    weights = Weights.in_files(checkpoint.safetensors(config))  # this names a truncated file
     has_adapter = checkpoint.file("adapter_config.json") is not None
     make_linear = partial(fast_linear, pack=pack, quantize=quantize)
     hf_model = None
@@ -118,7 +118,7 @@ def load(
                 raise UnsupportedError("the checkpoint's own code (auto_map)")
             if has_adapter:
                 raise UnsupportedError("an adapter beside the weights (adapter_config.json)")
-            source = weights if hf_model is None else HeldWeights(hf_model.state_dict())
+            source = weights if hf_model is None else Weights.of(hf_model)
             if backend == "numba":
                 model = _load_on_kernels(config, source, quantize)
             else:
@@ -185,7 +185,7 @@ def _check_for_kernels(
     import_module("..kernels", __package__)  # without Numba, say so before any download
 
 
-def _load_on_kernels(config: Any, weights: Weights | HeldWeights, quantize: str | None) -> Any:
+def _load_on_kernels(config: Any, weights: Weights, quantize: str | None) -> Any:
     from ..kernels.model import KernelLlama
 
     require_fields(config, model_type=tuple(name for name in _OURS if _OURS[name] is Llama))
@@ -197,11 +197,7 @@ def _load_on_kernels(config: Any, weights: Weights | HeldWeights, quantize: str 
 
 
 def _load_ours(
-    config: Any,
-    weights: Weights | HeldWeights,
-    dtype: torch.dtype,
-    device: torch.device,
-    make_linear: MakeLinear,
+    config: Any, weights: Weights, dtype: torch.dtype, device: torch.device, make_linear: MakeLinear
 ) -> Llama | GPT2:
     """Builds the model empty and fills it layer by layer, so it is never held twice."""
     model, fetch = _empty_model(config, weights, dtype, device)
@@ -210,20 +206,20 @@ def _load_ours(
             for name, _ in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(fetch(f"{path}.{name}")))
 
-    def filled(path: str, layer: nn.Module) -> nn.Module:
+    def loaded(path: str, layer: nn.Module) -> nn.Module:
         found = {name: fetch(f"{path}.{name}") for name, _ in layer.named_parameters()}
         embed = model.embed.weight
         if path == "head" and config.tie_word_embeddings and torch.equal(found["weight"], embed):
             found["weight"] = embed
         return make_linear(found["weight"], found.get("bias"))
 
-    replace_layers(model, (nn.Linear,), filled)
+    replace_layers(model, (nn.Linear,), loaded)
     _require_all_read(weights)
     return model
 
 
 def _empty_model(
-    config: Any, weights: Weights | HeldWeights, dtype: torch.dtype, device: torch.device
+    config: Any, weights: Weights, dtype: torch.dtype, device: torch.device
 ) -> tuple[Llama | GPT2, Callable[[str], Tensor]]:
     """Our model with no weights, and a function that reads one of its parameters by name."""
     require_fields(config, model_type=tuple(_OURS), quantization_config=(), is_causal=(True,))
@@ -254,7 +250,7 @@ def _empty_model(
     return model, fetch
 
 
-def _require_all_read(weights: Weights | HeldWeights) -> None:
+def _require_all_read(weights: Weights) -> None:
     if weights.unread:
         raise UnsupportedError(f"the checkpoint's tensor {min(weights.unread)!r}")
 

@@ -40,7 +40,7 @@ def check_adapter(adapter: Checkpoint) -> None:
     if not find_spec("peft"):
         raise ImportError(f"the adapter {adapter.name!r} needs peft: pip install peft")
     if path := adapter.file("adapter_model.safetensors"):
-        Weights([path])  # names a truncated file
+        Weights.in_files([path])  # names a truncated file
     elif not adapter.file("adapter_model.bin"):
         raise FileNotFoundError(f"{adapter.name!r} has no adapter_model.safetensors")
 

@@ -17,7 +17,7 @@ Render = Callable[[Messages, Mapping[str, Any]], str]  # messages and options gi
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _OTHER_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file")
-# Beside the content, these say something to the model. An id, a name or old reasoning may go.
+# A template must not drop these fields. It may drop others, such as an id, a name or old reasoning.
 _FIELDS = ("tools", "documents", "tool_calls", "function_call", "refusal", "audio")
 _REASONING = ("thinking", "reasoning", "reasoning_content")
 # In a probe's text: arguments that were printed as a Python dict, or parts printed as a list.
@@ -51,7 +51,7 @@ def fit_to_template(
 
 
 def _standard(name: str, message: Message) -> Message:
-    """With text parts joined, and without the fields that an API sends empty."""
+    """The message with its text parts joined, and without the fields that an API sends empty."""
     if not isinstance(message.get("role"), str):
         raise ValueError(f"{name} has no role: {reprlib.repr(message)}")
     if not message.keys() & {"content", *_REASONING, *_FIELDS}:
@@ -88,7 +88,7 @@ def _text_of(name: str, part: Any) -> str:
 
 
 def _forms(messages: Messages) -> Iterator[list[Message]]:
-    """Most templates take the first. DeepSeek V3's wants arguments as text, and some want parts."""
+    """The forms to try, the usual one first. Some templates want arguments as text, or parts."""
     for content in (_as_string, _as_parts):
         for arguments in (_as_dict, _as_json):
             yield [content(_with_calls(message, arguments)) for message in messages]

@@ -1,6 +1,8 @@
 """Text to token ids, also where the text continues some ids that are already there."""
 
 import reprlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..checks import warn
@@ -90,6 +92,21 @@ def _after(start: str, text: str, tokenizer: Tokenizer) -> tuple[list[int], list
     old, new = (_encode(tokenizer, each, special=False) for each in (start, start + text))
     same = common_length(old, new)
     return old[same:], new[same:]
+
+
+def added_text(tokenizer: Tokenizer, special: bool = True) -> Callable[[list[int]], str]:
+    """A function for the text that some ids add, with or without their special tokens."""
+    decode = partial(
+        tokenizer.decode, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+    )
+    word = a_word(tokenizer)
+    start = len(decode(word))
+    return lambda ids: str(decode(word + ids))[start:]
+
+
+def a_word(tokenizer: Tokenizer) -> list[int]:
+    """Ids to decode others after, since some tokenizers drop a space at the start of a text."""
+    return list(tokenizer.encode("a", add_special_tokens=False))
 
 
 def common_length(one: list[int], other: list[int]) -> int:
