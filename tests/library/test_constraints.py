@@ -76,6 +76,11 @@ def tokenizer_of(kind):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **SPECIAL)
 
 
+@cache
+def pieces_of(tokenizer):
+    return [tokenizer.decode([token_id]) for token_id in range(len(tokenizer))]
+
+
 every_tokenizer = pytest.mark.parametrize("kind", ["bytes", "llama", "mistral"])
 
 
@@ -88,8 +93,8 @@ class Wants(nn.Module):
         super().__init__()
         self.vocab_size, self.calls = len(tokenizer) + 5, 0  # models round their vocabulary up
         self.noise = torch.randn(97, self.vocab_size, generator=torch.Generator().manual_seed(0))
-        for token_id in range(len(tokenizer)):
-            self.noise[:, token_id] += (likes or {}).get(tokenizer.decode([token_id]), 0)
+        liking = [(likes or {}).get(piece, 0) for piece in pieces_of(tokenizer)]
+        self.noise[:, : len(liking)] += torch.tensor(liking)
 
     def forward(self, ids, positions, cache=None, keep=1):
         self.calls += 1

@@ -15,7 +15,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_constraints import Wants, an_object, seeded, texts, tokenizer_of
+from test_constraints import Wants, an_object, pieces_of, seeded, texts, tokenizer_of
 
 from tutorial_code import (
     Constraint,
@@ -42,7 +42,7 @@ def writable(constraint, candidates):
 def wanting(text, start=1):
     """A processor that favours the rest of this text, and then the end."""
     tokenizer = tokenizer_of("bytes")
-    pieces = [tokenizer.decode([i]) for i in range(len(tokenizer))]
+    pieces = pieces_of(tokenizer)
 
     def favour(ids, logits):
         rest = text[len(tokenizer.decode(ids[0, start:])) :]

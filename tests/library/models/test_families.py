@@ -1,10 +1,12 @@
 """Every family's logits against transformers'."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
 import torch
+from folders import cached_folder
 from transformers import AutoModelForCausalLM
 
 from tutorial_code import (
@@ -40,11 +42,16 @@ def test_every_listed_model_type_has_a_case():
     assert {kind for kind, _ in (tiny.SCRATCH | tiny.ADAPTED).values()} == set(MODEL_TYPES)
 
 
+@functools.cache
+def reference_logits(family):
+    return tiny.hf_model(family)(tiny.tensor([tiny.random_ids(30)])).logits
+
+
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize(("family", "backend"), CASES)
 def test_logits_whole_in_chunks_and_a_token_at_a_time(tiny_model, family, backend, pack):
     model, ids = tiny_model(family, backend=backend, pack=pack), tiny.tensor([tiny.random_ids(30)])
-    expected = tiny.hf_model(family)(ids).logits
+    expected = reference_logits(family)
     whole = model(ids, tiny.tensor([range(30)]), keep=30)
     for got in (whole, logits_in_chunks(model, ids, 5), logits_in_chunks(model, ids, 1)):
         torch.testing.assert_close(got, expected, atol=3e-4, rtol=0)
@@ -56,7 +63,8 @@ def test_logits_whole_in_chunks_and_a_token_at_a_time(tiny_model, family, backen
 def test_real_checkpoints(request, fixture):
     model, tokenizer = request.getfixturevalue(fixture)
     assert not isinstance(model, Adapter)
-    reference = AutoModelForCausalLM.from_pretrained(tokenizer.name_or_path, dtype=torch.float32)
+    folder = cached_folder(tokenizer.name_or_path)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = torch.tensor([tokenizer.encode(B)])
     expected = reference(ids).logits
     whole = model(ids, torch.arange(ids.shape[1])[None], keep=ids.shape[1])
@@ -68,8 +76,8 @@ def test_real_checkpoints(request, fixture):
         assert generate(each, ids, max_new_tokens=8)[0].token_ids == theirs[0, -8:].tolist()
 
 
-def test_bfloat16_drifts_but_not_far():
-    model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16", device="cpu")
+def test_bfloat16_drifts_but_not_far(smol):
+    model, tokenizer = load(cached_folder(smol[1].name_or_path), dtype="bfloat16", device="cpu")
     ids = torch.tensor([tokenizer.encode(B)])
     cached, whole = logits_in_chunks(model, ids, 1)[:, -1], prefill(model, ids).logits
     assert cached.dtype == torch.bfloat16

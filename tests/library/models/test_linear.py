@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from folders import cached_folder
 
 from tutorial_code import generate, load, prefill
 from tutorial_code.cli.arguments import build_parser
@@ -175,7 +176,7 @@ def test_int8_raises_real_perplexity_by_under_one_percent(smol):
 
     model, tokenizer = smol
     ids = torch.tensor([tokenizer.encode(" ".join(topics["objects"].split()))[:513]])
-    quantised, _ = load(tokenizer.name_or_path, quantize="int8", device="cpu")
+    quantised, _ = load(cached_folder(tokenizer.name_or_path), quantize="int8", device="cpu")
     before, after = (
         F.cross_entropy(each(ids[:, :-1], torch.arange(512)[None], keep=512)[0], ids[0, 1:]).exp()
         for each in (model, quantised)
