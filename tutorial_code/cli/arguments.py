@@ -77,212 +77,173 @@ def _file_text(name: str) -> str:
         raise argparse.ArgumentTypeError(f"{name!r} is not UTF-8: save it as that") from None
 
 
+def _group(parser: argparse.ArgumentParser, *heading: str) -> Callable[..., None]:
+    """Start a section of --help. Returns the function that adds a flag to it."""
+    group = parser.add_argument_group(*heading)
+
+    def add(usage: str, kind: Any, description: str, **options: Any) -> None:
+        """`kind` is bool for a switch, a list of choices, or a function that reads the value."""
+        flag, _, value_name = usage.partition(" ")
+        if kind is bool:
+            options["action"] = "store_true"
+        elif isinstance(kind, list):
+            options["choices"] = kind
+        else:
+            options |= {"type": kind, "metavar": value_name or None}
+        group.add_argument(flag, help=description, **options)
+
+    return add
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tutorial-code",
         description="Generate text with a language model. Text goes to stdout, all else to stderr.",
         allow_abbrev=False,  # or a new flag could break somebody's script
     )
-    _add_prompt_flags(parser.add_argument_group("prompts").add_argument)
-    _add_model_flags(parser.add_argument_group("model").add_argument)
-    _add_length_flags(parser.add_argument_group("length").add_argument)
-    _add_sampling_flags(
-        parser.add_argument_group(
-            "sampling", "Greedy unless a temperature or a filter is given."
-        ).add_argument
-    )
-    _add_steering_flags(parser.add_argument_group("beams, constraints and the window").add_argument)
-    _add_output_flags(parser.add_argument_group("output").add_argument)
-    return parser
 
-
-def _add_prompt_flags(add: Callable[..., object]) -> None:
+    add = _group(parser, "prompts")
+    add("--prompt TEXT", _text, "the text to continue; may be repeated", action="append")
     add(
-        "--prompt",
-        action="append",
-        type=_text,
-        metavar="TEXT",
-        help="the text to continue; may be repeated",
-    )
-    add(
-        "--prompts-file",
-        metavar="FILE",
-        help="read prompts from text, JSON Lines, JSON, CSV or TSV; - is stdin",
+        "--prompts-file FILE",
+        str,
+        "read prompts from text, JSON Lines, JSON, CSV or TSV; - is stdin",
     )
     add(
         "--prompts-format",
-        choices=["text", "jsonl", "json", "csv", "tsv"],
-        help="the format of --prompts-file (default: told by its name and content)",
+        ["text", "jsonl", "json", "csv", "tsv"],
+        "the format of --prompts-file (default: told by its name and content)",
     )
-    add("--interactive", action="store_true", help="chat in the terminal, a message a line")
+    add("--interactive", bool, "chat in the terminal, a message a line")
     add(
-        "--system",
-        type=_text,
-        metavar="TEXT",
-        help="the system prompt of the chat, or of every prompt; turns on --chat-template",
+        "--system TEXT",
+        _text,
+        "the system prompt of the chat, or of every prompt; turns on --chat-template",
     )
-    add("--chat-template", action="store_true", help="send each prompt as a user's message")
-    add(
-        "--disable-thinking",
-        action="store_true",
-        help="ask a reasoning model to answer without thinking first",
-    )
+    add("--chat-template", bool, "send each prompt as a user's message")
+    add("--disable-thinking", bool, "ask a reasoning model to answer without thinking first")
     add(
         "--allow-control-tokens",
-        action="store_true",
-        help="let a message spell a control token, such as <|im_end|>, which otherwise stays text",
+        bool,
+        "let a message spell a control token, such as <|im_end|>, which otherwise stays text",
     )
 
-
-def _add_model_flags(add: Callable[..., object]) -> None:
+    add = _group(parser, "model")
     add(
-        "--hf-model",
+        "--hf-model NAME",
+        str,
+        "the model to run: a Hub name or a folder (default: %(default)s)",
         default=DEFAULT_MODEL,
-        metavar="NAME",
-        help="the model to run: a Hub name or a folder (default: %(default)s)",
     )
-    add("--revision", metavar="REF", help="take --hf-model from this branch, tag or commit")
-    add("--adapter", metavar="NAME", help="merge this LoRA adapter: a Hub name or a folder")
+    add("--revision REF", str, "take --hf-model from this branch, tag or commit")
+    add("--adapter NAME", str, "merge this LoRA adapter: a Hub name or a folder")
     add(
         "--device",
+        str,
+        "where the model runs: cpu, cuda:1, mps... (default: a GPU, if it is not Apple's)",
         default="auto",
-        help="where the model runs: cpu, cuda:1, mps... (default: a GPU, if it is not Apple's)",
     )
     add(
         "--dtype",
-        choices=["bfloat16", "float16", "float32"],
+        ["bfloat16", "float16", "float32"],
+        "the type of number to compute in (default: %(default)s)",
         default="float32",
-        help="the type of number to compute in (default: %(default)s)",
     )
     add(
         "--backend",
-        choices=["auto", "scratch", "transformers", "numba"],
+        ["auto", "scratch", "transformers", "numba"],
+        "whose model code to run (default: ours where it supports the checkpoint)",
         default="auto",
-        help="whose model code to run (default: ours where it supports the checkpoint)",
     )
+    add("--quantize", ["int8", "int4"], "store the weights in 8 bits, or with --backend numba in 4")
+    add("--trust-remote-code", bool, "run code that comes with the checkpoint")
     add(
-        "--quantize",
-        choices=["int8", "int4"],
-        help="store the weights in 8 bits, or with --backend numba in 4",
-    )
-    add("--trust-remote-code", action="store_true", help="run code that comes with the checkpoint")
-    add(
-        "--batch-size",
-        type=_at_least(1),
+        "--batch-size N",
+        _at_least(1),
+        "how many rows run at once (default: %(default)s)",
         default=16,
-        metavar="N",
-        help="how many rows run at once (default: %(default)s)",
     )
 
-
-def _add_length_flags(add: Callable[..., object]) -> None:
+    add = _group(parser, "length")
     add(
-        "--max-new-tokens",
-        type=_limit,
-        metavar="N",
-        help=f"the most tokens to add (default: 64, and {UNLIMITED} in a chat); {UNLIMITED} "
+        "--max-new-tokens N",
+        _limit,
+        f"the most tokens to add (default: 64, and {UNLIMITED} in a chat); {UNLIMITED} "
         "goes on until a stop, or until the context is full",
     )
-    add(
-        "--stop",
-        action="append",
-        type=_text,
-        default=[],
-        metavar="TEXT",
-        help="end before this text; may be repeated",
-    )
+    add("--stop TEXT", _text, "end before this text; may be repeated", action="append", default=[])
     add(
         "--exact-length",
-        action="store_true",
-        help="generate exactly --max-new-tokens tokens, check the count and log the text",
+        bool,
+        "generate exactly --max-new-tokens tokens, check the count and log the text",
     )
 
-
-def _add_sampling_flags(add: Callable[..., object]) -> None:
+    add = _group(parser, "sampling", "Greedy unless a temperature or a filter is given.")
     add(
-        "--temperature",
-        type=float,
-        metavar="T",
-        help="divide the logits by T; 0 is greedy (default: 1 if a filter is given)",
+        "--temperature T",
+        float,
+        "divide the logits by T; 0 is greedy (default: 1 if a filter is given)",
     )
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 or -1 keeps all")
-    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
-    add("--typical-p", type=float, metavar="P", help="keep the most typical that add up to P")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens seen")
+    add("--top-k K", int, "keep the K likeliest tokens; 0 or -1 keeps all")
+    add("--top-p P", float, "keep the likeliest tokens that add up to P")
+    add("--min-p P", float, "keep tokens P times as likely as the best")
+    add("--typical-p P", float, "keep the most typical that add up to P")
+    add("--repetition-penalty X", float, "above 1 discourages tokens seen")
+    add("--frequency-penalty X", float, "take X off a token's logit for each use")
+    add("--presence-penalty X", float, "take X off a token's logit once it is used")
     add(
-        "--frequency-penalty",
-        type=float,
-        metavar="X",
-        help="take X off a token's logit for each use",
-    )
-    add(
-        "--presence-penalty",
-        type=float,
-        metavar="X",
-        help="take X off a token's logit once it is used",
-    )
-    add(
-        "--logit-bias",
+        "--logit-bias ID=X",
+        _bias,
+        "add X to this token's logit; -inf bans it; may be repeated",
         action="append",
-        type=_bias,
         default=[],
-        metavar="ID=X",
-        help="add X to this token's logit; -inf bans it; may be repeated",
     )
-    add("--n", type=_at_least(1), default=1, metavar="N", help="make N rows for each prompt")
-    add("--seed", type=_at_least(0), metavar="N", help="make sampling repeatable")
+    add("--n N", _at_least(1), "make N rows for each prompt", default=1)
+    add("--seed N", _at_least(0), "make sampling repeatable")
 
-
-def _add_steering_flags(add: Callable[..., object]) -> None:
-    add("--num-beams", type=_at_least(1), metavar="N", help="search with N beams")
+    add = _group(parser, "beams, constraints and the window")
+    add("--num-beams N", _at_least(1), "search with N beams")
     add(
-        "--length-penalty",
-        type=float,
-        metavar="X",
-        help="divide a beam's score by its length to this power (default: 1)",
+        "--length-penalty X",
+        float,
+        "divide a beam's score by its length to this power (default: 1)",
     )
     add(
-        "--choice",
+        "--choice TEXT",
+        _text,
+        "the new text must be one of these; repeat it for each",
         action="append",
-        type=_text,
-        metavar="TEXT",
-        help="the new text must be one of these; repeat it for each",
     )
-    add("--regex", type=_text, metavar="PATTERN", help="the new text must match this in full")
-    add("--grammar", type=_file_text, metavar="FILE", help="it must follow this Lark grammar")
-    add("--json-schema", type=_file_text, metavar="FILE", help="it must be JSON of this schema")
+    add("--regex PATTERN", _text, "the new text must match this in full")
+    add("--grammar FILE", _file_text, "it must follow this Lark grammar")
+    add("--json-schema FILE", _file_text, "it must be JSON of this schema")
     add(
         "--json-whitespace",
-        choices=["spaced", "compact", "flexible"],
-        help="the white space in that JSON (default: spaced)",
+        ["spaced", "compact", "flexible"],
+        "the white space in that JSON (default: spaced)",
     )
     add(
-        "--window",
-        type=_at_least(1),
-        metavar="W",
-        help="see only the last W tokens and the sinks, and so run on past the context",
+        "--window W",
+        _at_least(1),
+        "see only the last W tokens and the sinks, and so run on past the context",
     )
-    add("--sinks", type=_at_least(0), metavar="N", help="keep the first N in sight (default: 4)")
+    add("--sinks N", _at_least(0), "keep the first N in sight (default: 4)")
 
-
-def _add_output_flags(add: Callable[..., object]) -> None:
-    add("--output", metavar="FILE", help="write JSON Lines here instead of text; - is stdout")
+    add = _group(parser, "output")
+    add("--output FILE", str, "write JSON Lines here instead of text; - is stdout")
     add(
-        "--top-logprobs",
-        type=_at_least(1),
-        metavar="K",
-        help="add to --output each token's log-probability, and the K likeliest at its place",
+        "--top-logprobs K",
+        _at_least(1),
+        "add to --output each token's log-probability, and the K likeliest at its place",
     )
-    add("--overwrite", action="store_true", help="let --output replace a file")
-    add("--resume", action="store_true", help="carry on from the rows that --output has")
+    add("--overwrite", bool, "let --output replace a file")
+    add("--resume", bool, "carry on from the rows that --output has")
     add(
-        "--assume-same-job",
-        action="store_true",
-        help="let --resume keep, unchecked, rows whose model is not on record",
+        "--assume-same-job", bool, "let --resume keep, unchecked, rows whose model is not on record"
     )
-    add("--stats", action="store_true", help="report token counts and speed")
-    add("--traceback", action="store_true", help="show where an error came from")
+    add("--stats", bool, "report token counts and speed")
+    add("--traceback", bool, "show where an error came from")
+    return parser
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
