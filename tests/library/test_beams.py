@@ -8,7 +8,8 @@ import tiny
 import torch
 from torch import nn
 
-from tutorial_code import Constraint, KVCache, Sampling, Trace, generate, generate_beams, score
+from tutorial_code import Constraint, Sampling, Trace, generate, generate_beams, score
+from tutorial_code.engine.kv_cache import KVPool
 
 
 def theirs(hf_model, prompt, stop_ids, **settings):
@@ -145,27 +146,14 @@ def test_fewer_ways_than_beams(gpt2, make):
     assert all(math.isfinite(beam.score) and beam.finish_reason == "stop" for beam in beams)
 
 
-def test_the_prompt_is_computed_once_and_only_forks_are_copied(tiny_model, monkeypatch):
-    copied, moved = [], []
-    extend, reorder = KVCache.extend, KVCache._reorder
-
-    def noting_extend(cache, row, pieces):
-        copied.append(pieces[0][0][0].shape[1])
-        extend(cache, row, pieces)
-
-    def noting_reorder(cache, rows):
-        moved.append(rows)
-        reorder(cache, rows)
-
-    monkeypatch.setattr(KVCache, "extend", noting_extend)
-    monkeypatch.setattr(KVCache, "_reorder", noting_reorder)
-    trace = Trace()
+def test_the_prompt_is_computed_once_and_a_fork_copies_at_most_a_page(tiny_model, monkeypatch):
+    copied, copy, trace = [], KVPool.copy, Trace()
+    monkeypatch.setattr(KVPool, "copy", lambda *a: copied.append(len(a[1])) or copy(*a))
     generate_beams(
         tiny_model(), tiny.random_ids(60), max_new_tokens=20, ignore_eos=True, trace=trace
     )
     assert trace.prefill_tokens == 60 and trace.tokens_computed == 1 + 19 * 4
-    assert moved == [[0, 0, 0, 0], []]  # after the prompt, and at the end
-    assert 0 < len(copied) < 18 * 3 and max(copied) < 20
+    assert 0 < len(copied) <= 19 and max(copied) <= 3 * 16
     assert trace.total_seconds >= trace.loop_seconds > trace.prefill_seconds > 0
 
 
@@ -185,8 +173,8 @@ def test_one_beam_with_no_penalty_is_greedy(tiny_model, letters):
         ({"length_penalty": math.nan}, "length_penalty"),
         ({"length_penalty": "1"}, "length_penalty must be a number"),
         ({"sampling": Sampling()}, "takes no sampling"),
-        ({"window": 8}, "no argument 'window'"),
-        ({"prompt_cache": None}, "no argument 'prompt_cache'"),
+        ({"shrink": False}, "no argument 'shrink'"),
+        ({"lookahead": 2}, "no argument 'lookahead'"),
         ({"num_beams": 10**13}, "num_beams="),
     ],
 )

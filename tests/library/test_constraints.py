@@ -296,7 +296,7 @@ def test_forced_tokens_share_a_call_and_change_no_result(smol):
     options["top_logprobs"], ahead, one_by_one = 2, Trace(), Trace()
     prompt_cache = PromptCache()
     rows = generate(model, prompt, trace=ahead, prompt_cache=prompt_cache, **options)
-    tiny.assert_same(rows, generate_continuous(model, prompt, trace=one_by_one, **options))
+    tiny.assert_same(rows, generate(model, prompt, trace=one_by_one, use_cache=False, **options))
     assert json.loads(rows[0].text) == {"name": "Ann", "age": 31}
     assert ahead.steps < 0.7 * one_by_one.steps
     assert ahead.tokens_computed == one_by_one.tokens_computed

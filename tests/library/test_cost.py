@@ -101,8 +101,10 @@ def test_a_penalty_converts_each_id_to_a_tensor_once(monkeypatch):
     for name in ("tensor", "as_tensor"):
         monkeypatch.setattr(torch, name, partial(counting, getattr(torch, name)))
     sampling = Sampling(temperature=0, repetition_penalty=1.1, frequency_penalty=0.01)
+    generate(Scripted([5]), [3] * 3000, max_new_tokens=50)
+    without = sum(converted)
     generate(Scripted([5]), [3] * 3000, sampling=sampling, max_new_tokens=50)
-    assert sum(converted) < 2 * 3000
+    assert sum(converted) - 2 * without <= 3000 + 50
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -81,7 +81,7 @@ def requests(draw, speculative=False):
     }
     shared = {"stop_ids": draw(st.lists(token, max_size=4))}
     shared["top_logprobs"] = draw(st.sampled_from([0, 2]))
-    shared["n"] = 1 if speculative else draw(st.sampled_from([1, 3, 2]))
+    shared["n"] = draw(st.sampled_from([1, 3, 2]))
     for name, values in (("stop", stops), ("logits_processors", processors)):
         if draw(st.booleans()):
             own[name] = [draw(values) for _ in prompts]
@@ -135,7 +135,8 @@ def test_generate(tiny_model, letters, family, backend, request_, data):
         prefix = prefix.select(picks) if len(prefix) > 1 else prefix
     how = {"prefill_chunk": data.draw(chunks), "shrink": not data.draw(st.booleans())}
     how["use_cache"] = data.draw(st.integers(0, 4)) < 4
-    if how["use_cache"] and not prefix:
+    how["lookahead"] = data.draw(st.sampled_from([0, 3]))
+    if how["use_cache"]:
         how["prompt_cache"] = used_cache(data, model, prompts)
     batched = generate(model, suffixes, prefix=prefix, **how, **own, **shared)
     assert_same(batched, each_alone(model, prompts, own, shared))
@@ -150,6 +151,7 @@ def test_continuous(tiny_model, letters, family, backend, request_, slots, page,
     longest = max(len(p) + n for p, n in zip(prompts, own["max_new_tokens"], strict=True))
     how = {"max_batch": slots, "page_size": page, "prefill_chunk": data.draw(chunks)}
     how["prompt_cache"] = used_cache(data, model, prompts)
+    how["lookahead"] = data.draw(st.sampled_from([0, 3]))
     how["cache_tokens"] = spare and longest + spare  # tight enough to force preemption
     batched = generate_continuous(model, prompts, **how, **own, **shared)
     assert_same(batched, each_alone(model, prompts, own, shared))

@@ -11,7 +11,6 @@ from tutorial_code import (
     Trace,
     generate,
     generate_continuous,
-    generate_speculative,
     logprob_tensor,
     prefill,
     stream,
@@ -42,8 +41,7 @@ def test_the_samples_differ_and_the_first_is_what_one_sample_gives(tiny_model, l
 @both_loops
 def test_each_prompt_is_computed_once(tiny_model, loop):
     loop(tiny_model(), PROMPTS, n=5, max_new_tokens=3, trace=(trace := Trace()))
-    # The continuous loop leaves a prompt's last token to the first decode step.
-    once = sum(map(len, PROMPTS)) - (len(PROMPTS) if loop is generate_continuous else 0)
+    once = sum(map(len, PROMPTS))
     assert (trace.prefill_tokens, trace.tokens_shared) == (once, 4 * once)
 
 
@@ -71,8 +69,6 @@ def test_a_bad_n_is_refused(tiny_model):
     for n, error in ((0, ValueError), ([2], TypeError), (True, TypeError), (10**12, MemoryError)):
         with pytest.raises(error, match=r"^n\b"):
             stream(tiny_model(), [5], n=n)
-    with pytest.raises(ValueError, match="generate_speculative does not support n=2"):
-        generate_speculative(tiny_model(), [5], n=2)
 
 
 def test_logprob_tensor_lines_up_with_the_ids(tiny_model):

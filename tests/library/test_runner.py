@@ -32,11 +32,10 @@ class Counting(Scripted):
 
 
 def test_rows_are_set_apart_only_where_that_saves_more_than_a_call():
-    assert like_sized([]) == []
-    assert like_sized([3, 3.3, 3.1]) == [[0, 1, 2]]
-    assert like_sized([3, 3.6]) == [[0, 1]]
-    assert like_sized([3, 3.6, 3]) == [[0, 2], [1]]
-    assert like_sized([50, 1, 9, 1, 9.2]) == [[1, 3], [2, 4], [0]]
+    assert like_sized([3, 3.3, 3.1], float) == [[3, 3.3, 3.1]]
+    assert like_sized([3, 3.6], float) == [[3, 3.6]]
+    assert like_sized([3, 3.6, 3], float) == [[3, 3], [3.6]]
+    assert like_sized([50, 1, 9, 1, 9.2], float) == [[1, 1], [9, 9.2], [50]]
 
 
 def test_chunks_run_every_token_once_and_end_together():

@@ -185,7 +185,8 @@ def test_a_shared_page_is_freed_by_its_last_user_and_evicted_last():
     assert second.page_table[0] not in pages.free_pages
     pages.free(second)
     for size, found in ((4, 1), (6, 0)):
-        assert pages.allocate(other := Seq([7] * size), size)
+        other = Seq([7] * size)
+        assert pages.allocate(other, size)
         pages.free(other)
         assert len(pages.find_cached(first, 3)) == found
 

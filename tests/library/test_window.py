@@ -92,7 +92,7 @@ def test_a_window_that_is_never_full_changes_nothing(tiny_model):
 
 def test_memory_stops_growing_and_unlike_lengths_share_a_pass(tiny_model, engines):
     model, shapes, ids = tiny_model(), [], tiny.random_ids(30_000)
-    options = {"window": 100, "max_new_tokens": [2, 99], "ignore_eos": True}
+    options = {"window": 90, "max_new_tokens": [2, 99], "ignore_eos": True}
     with model.register_forward_hook(lambda _, args, out: shapes.append(args[0].shape)):
         generate(model, [ids, ids[:200]], **options)
     assert engines[0].runner.pool.capacity < 1.25 * (512 + 2 * 200)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from .batch import ForwardPass, Seq, Step, Work
 from .kv_cache import KVPool, PagedCache, Rectangle
 from .pages import PageManager
 
+Row = TypeVar("Row")
 IGNORES_CACHE = "the model never calls cache.update, so it runs uncached"
 _CURRENT: ContextVar[tuple["ModelRunner", list[Work]]] = ContextVar("current pass")
 
@@ -168,9 +169,10 @@ class ModelRunner:
         for rows in kinds.values():
             if self.runs_unpadded or not self.splits_rows or len(rows) == 1:
                 yield rows
-            else:
-                for group in like_sized([self._cost(each) for each in rows]):
-                    yield [rows[index] for index in group]
+                continue
+            # A rectangle pads both the keys that its rows read and the tokens that they run.
+            for group in like_sized(rows, self._cost_of_keys):
+                yield from like_sized(group, lambda w: len(w.span) / 16 / self._device_factor)
 
     def _chunks(self, rows: list[Work]) -> Iterator[list[Work]]:
         """Passes that are short enough to bound their memory. Every row ends in the last one."""
@@ -247,11 +249,10 @@ class ModelRunner:
         best.seqs = [each.seq for each in rows]
         return best
 
-    def _cost(self, work: Work) -> float:
-        """What a row adds to a pass, for its tokens and its keys, as a share of one more pass."""
-        seq, span = work.seq, work.span
-        keys = min(span.stop, seq.sinks + seq.window) if seq.window else span.stop
-        return (len(span) / 16 + keys / self._keys_worth_a_pass) / self._device_factor
+    def _cost_of_keys(self, work: Work) -> float:
+        seq, keys = work.seq, work.span.stop
+        keys = min(keys, seq.sinks + seq.window) if seq.window else keys
+        return keys / self._keys_worth_a_pass / self._device_factor
 
     @cached_property
     def _keys_worth_a_pass(self) -> int:
@@ -288,17 +289,15 @@ def remaining(seq: Seq, num_logits: int = 1, *, is_prefill: bool = False) -> Wor
     return Work(seq, seq.ids, range(seq.num_computed_tokens, len(seq.ids)), num_logits, is_prefill)
 
 
-def like_sized(costs: Sequence[float]) -> list[list[int]]:
-    """Group rows so that little work goes to pads. Each row's cost is counted in passes.
+def like_sized(rows: list[Row], cost: Callable[[Row], float]) -> list[list[Row]]:
+    """Group rows so that little work goes to pads. A row's cost is counted in passes.
 
-    Once padded, every row of a group costs as much as its largest. For costs [1, 5, 1], a group
-    of rows 0 and 2 saves 2 * (5 - 1) = 8 and takes one more pass, so the result is [[0, 2], [1]].
+    Once padded, every row of a group costs as much as its largest. For costs [1, 5, 1], setting
+    the two cheap rows apart saves 2 * (5 - 1) = 8 passes and takes one more, so it is done.
     """
-
-    def split(rows: list[int]) -> list[list[int]]:
-        # The rows are sorted by cost. Find the n for which setting the first n apart saves most.
-        largest = costs[rows[-1]]
-        saving, n = max((n * (largest - costs[row]), n) for n, row in enumerate(rows, start=1))
-        return split(rows[:n]) + split(rows[n:]) if saving > 1 else [sorted(rows)]
-
-    return split(sorted(range(len(costs)), key=costs.__getitem__)) if costs else []
+    costs = sorted(map(cost, rows))
+    saving, cut = max((n * (costs[-1] - each), each) for n, each in enumerate(costs, start=1))
+    if saving <= 1:
+        return [rows]
+    cheap, dear = [r for r in rows if cost(r) <= cut], [r for r in rows if cost(r) > cut]
+    return like_sized(cheap, cost) + like_sized(dear, cost)

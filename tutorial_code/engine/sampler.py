@@ -39,9 +39,10 @@ def sample(
         accepted = set()
         choices = choose(requests, rows, drafts, check)
         for request, draft, choice in zip(requests, drafts, choices, strict=True):
+            event = None
             with failing_alone(request):
-                event = request.append(choice) if choice else None
-            yield event if event and request.error is None else request.end("error")
+                event = choice and request.append(choice)
+            yield event or request.end("error")
             if draft and not request.finished and request.ids[-1] == draft.token_id:
                 accepted.add(request)
         active, position = [each for each in active if each[0] in accepted], position + 1
