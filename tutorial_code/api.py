@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .arguments import Constraints, Limits, Processors, Samplings, Stops
 from .checks import check_int
 from .engine.engine import Engine
-from .engine.options import Constraints, Limits, Processors, Samplings, Stops
 from .engine.request import Request
 from .results import Completion, Event
 from .reuse.prefix import Prefix
 from .reuse.prompt_cache import PromptCache
-from .text.prompts import Prompt, Prompts, Tokenizer, split_prompts
+from .text.tokenising import Prompt, Prompts, Tokenizer, split_prompts
 from .tools.trace import Trace
 
 SHORTEST_NAP, LONGEST_NAP = 0.001, 0.01  # seconds between two looks for work, when there is none

@@ -387,16 +387,14 @@ def test_one_slow_row_holds_back_a_bounded_number_of_others(cli, monkeypatch):
     assert calls == [6, 6, 6, 2]
 
 
-def test_a_model_that_cannot_use_our_cache_runs_in_batches_with_one_notice(
-    cli, tmp_path, monkeypatch
-):
+def test_a_model_that_cannot_use_our_cache_runs_with_one_notice(cli, tmp_path, monkeypatch):
     torch.manual_seed(0)
     config = transformers.BloomConfig(hidden_size=16, n_layer=1, initializer_range=1.0, **SIZES)
     bloom = transformers.BloomForCausalLM(config).eval()
-    calls = watch(monkeypatch, "stream", lambda event: event)
+    calls = watch(monkeypatch, "stream_continuous", lambda event: event)
     flags = ["--prompts-file", "-", "--output", "-", "--batch-size", 2, "--max-new-tokens", 3]
     result = cli(*flags, stdin=b"a\nbcd\nef", model=save(bloom, tmp_path / "bloom"))
-    assert calls == [2, 1]
+    assert calls == [3]
     assert result.err.count("tutorial-code: note: Bloom") == 1
     for prompt, row in zip([b"a", b"bcd", b"ef"], records(result.out), strict=True):
         expected = bloom.generate(torch.tensor([[*prompt]]), max_new_tokens=3, do_sample=False)

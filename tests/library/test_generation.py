@@ -24,7 +24,7 @@ from tutorial_code import (
     stream,
     to_tensors,
 )
-from tutorial_code.engine.options import Options
+from tutorial_code.arguments import Arguments
 
 A, B, C = "My dog", "The old lighthouse at the end of the pier was", "One, two, three,"
 COMMA = 11
@@ -368,7 +368,9 @@ def test_generate_and_stream_take_the_same_arguments():
 
 def test_every_loop_has_the_defaults_of_generate():
     public = inspect.signature(generate).parameters
-    shared = [p for p in inspect.signature(Options).parameters.values() if p.kind == p.KEYWORD_ONLY]
+    shared = [
+        p for p in inspect.signature(Arguments).parameters.values() if p.kind == p.KEYWORD_ONLY
+    ]
     assert shared
     assert shared == [public[parameter.name] for parameter in shared]
 

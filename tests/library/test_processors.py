@@ -17,7 +17,7 @@ from tutorial_code import (
     generate_speculative,
     hf_generate,
 )
-from tutorial_code.engine.options import Options
+from tutorial_code.arguments import Arguments
 from tutorial_code.engine.request import Choice, Request
 from tutorial_code.engine.runner import ModelRunner
 from tutorial_code.engine.sampler import choose
@@ -152,7 +152,7 @@ def test_a_fork_goes_on_as_a_row_with_the_same_past_would(gpt2):
     """It forks inside a character, and while the start of a stop string is held back."""
     tokenizer, model = gpt2[1], ModelRunner(Scripted([0], vocab_size=50257, eos_ids=()))
     options = {"tokenizer": tokenizer, "stop": "b🦒!", "logits_processors": [NoRepeats()]}
-    options = Options(model, 1, max_new_tokens=7, **options).of_prompt(0, [3])
+    options = Arguments(model, 1, max_new_tokens=7, **options).of_prompt(0, [3])
 
     def extend(row, token_ids):
         return [row.append(Choice(token_id, -token_id, 0.0)) for token_id in token_ids]
@@ -169,7 +169,9 @@ def test_a_fork_goes_on_as_a_row_with_the_same_past_would(gpt2):
 
 def test_choosing_changes_no_row():
     model = ModelRunner(Scripted([5]))
-    options = Options(model, 2, sampling=[None, Sampling(seed=0)], logits_processors=[NoRepeats()])
+    options = Arguments(
+        model, 2, sampling=[None, Sampling(seed=0)], logits_processors=[NoRepeats()]
+    )
     rows = [Request([3], options.of_prompt(index, [3])) for index in (1, 0)]
     logits = torch.randn(2, tiny.VOCAB, generator=torch.Generator().manual_seed(0))
     choices = choose(rows, logits, [None, None], model.check_overflow)

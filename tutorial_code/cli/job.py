@@ -13,14 +13,13 @@ from typing import Any
 from tqdm import tqdm
 
 from ..api import stream, stream_continuous
+from ..arguments import Arguments
 from ..checks import check_context
 from ..decoding.beams import generate_beams
-from ..engine.options import Options
 from ..engine.runner import ModelRunner
 from ..results import Completion, Event
 from ..text.chats import chat_prompt
-from ..text.prompts import encode
-from ..text.tokenising import longest_text
+from ..text.tokenising import encode, longest_text
 from .output import OrderedOutput
 from .prompt_files import PromptFile
 from .records import Messages, OutputRows, PromptRecord
@@ -52,7 +51,7 @@ class Job:
         self.runner = ModelRunner(self.model)
         self.describe_token = cache(partial(describe_token, self.tokenizer))
         self.sinks = 4 if options.sinks is None else options.sinks
-        checked = Options(self.runner, None, window=options.window, sinks=self.sinks)
+        checked = Arguments(self.runner, None, window=options.window, sinks=self.sinks)
         self.context_length = checked.context_length  # a window lifts the model's limit
         self.prompt_tokens = sum(len(self._ids(prompt)) for _, prompt in self._remaining())
 

@@ -9,7 +9,7 @@ from ..decoding.constraints import Constraint
 from ..models.loading import load
 from ..models.protocol import Model
 from ..sampling import Sampling
-from ..text.prompts import Tokenizer
+from ..text.tokenising import Tokenizer
 from .arguments import FILTERS, PENALTIES
 from .terminal import say
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arguments import Arguments
 from ..checks import check_int, check_memory
-from ..engine.options import Options
 from ..engine.pages import PageManager
 from ..engine.request import Choice, Request
 from ..engine.runner import ModelRunner, remaining
@@ -23,7 +23,7 @@ from ..results import Completion
 from ..reuse.connector import KVConnector
 from ..reuse.prefix import Prefix
 from ..reuse.prompt_cache import PromptCache
-from ..text.prompts import Prompts, split_prompts
+from ..text.tokenising import Prompts, split_prompts
 from ..tools.trace import Trace
 
 
@@ -68,7 +68,7 @@ def generate_beams(
     if prefix is not None:
         connector.check_prefix(prefix)
     given = split_prompts(prompts, attention_mask, prefix)
-    checked, searches = Options(runner, len(given), prefix=prefix, **options), []
+    checked, searches = Arguments(runner, len(given), prefix=prefix, **options), []
     for number, prompt in enumerate(given):
         ids = checked.encode(number, prompt)
         request = Request(ids, checked.of_prompt(number, ids), number)

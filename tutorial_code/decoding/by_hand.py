@@ -13,7 +13,7 @@ from ..engine.runner import IGNORES_CACHE, ModelRunner, remaining
 from ..reuse.connector import KVConnector
 from ..reuse.fingerprint import take_fingerprint
 from ..reuse.prefix import Prefix, ends_in_text
-from ..text.prompts import Prompts, Tokenizer, split_prompts
+from ..text.tokenising import Prompts, Tokenizer, split_prompts
 from ..tools.trace import Trace
 
 

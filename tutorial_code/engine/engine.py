@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ..arguments import Arguments
 from ..checks import check_int, check_memory
 from ..results import Event
 from ..reuse.connector import KVConnector
 from ..reuse.prompt_cache import PromptCache
-from ..text.prompts import Prompt, Tokenizer, split_prompts
+from ..text.tokenising import Prompt, Tokenizer, split_prompts
 from ..tools.trace import Trace
 from .batch import Batch
 from .drafts import MAX_FORCED, DraftModel, JumpForward, attach_draft_tokens, make_proposer
-from .options import Options
 from .pages import PageManager, pages_needed
 from .request import Request
 from .runner import ModelRunner
@@ -130,12 +130,12 @@ class Engine:
 
     # `add_request` in three parts, for `api.py`, whose options may cover many prompts.
 
-    def check_options(self, num_prompts: int | None, **options: Any) -> Options:
+    def check_options(self, num_prompts: int | None, **options: Any) -> Arguments:
         if options.get("prefix") is not None:
             self._connect().check_prefix(options["prefix"])
-        return Options(self.runner, num_prompts, **options)
+        return Arguments(self.runner, num_prompts, **options)
 
-    def make_requests(self, options: Options, number: int, prompt: Prompt) -> list[Request]:
+    def make_requests(self, options: Arguments, number: int, prompt: Prompt) -> list[Request]:
         """A prompt's `n` requests. All that can be wrong with it is found here."""
         ids = options.encode(number, prompt)
         request = Request(ids, options.of_prompt(number, ids), number)

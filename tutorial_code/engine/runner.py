@@ -140,7 +140,7 @@ class ModelRunner:
         """Why the model cannot use our cache to read a text of this many tokens, if it cannot."""
         limit = getattr(self.model, "cached_length", sys.maxsize)
         if self._no_cache_reason is None and num_tokens > limit:
-            return f"past {limit} tokens, longrope rotates all earlier keys by other frequencies"
+            return f"longrope rotates all earlier keys by other angles past {limit} tokens"
         return self._no_cache_reason
 
     def check_overflow(self, logits: Tensor) -> None:

@@ -20,7 +20,7 @@ from ..engine.batch import Seq
 from ..engine.runner import ModelRunner, remaining
 from ..models.attention import Attention
 from ..models.configs import as_id_list, require_transformers
-from ..text.prompts import encode, split_prompts
+from ..text.tokenising import encode, split_prompts
 from ..tools.trace import Recorder, Trace
 from .adapter import Adapter
 from .limits import refuse_unsupported

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .linear import FORMATS, Kernel, choose_kernel
+from .linear import FORMATS, Kernel, PackedNorm, choose_kernel
 from .packable import Packable, refuse_packed
 
 
@@ -69,22 +69,3 @@ def fast_linear(weight: Tensor, bias: Tensor | None, pack: bool, quantize: str |
     if bias is not None:
         layer.bias = nn.Parameter(bias)
     return layer
-
-
-class PackedNorm(nn.Module):
-    """`nn.RMSNorm`, rearranged to take four PyTorch operations.
-
-    For a single token, starting an operation takes longer than its arithmetic, so fewer is faster.
-    With width C, x / sqrt(mean(x²) + eps) equals x * sqrt(C) / hypot(|x|, sqrt(C * eps)).
-    """
-
-    def __init__(self, norm: nn.RMSNorm) -> None:
-        super().__init__()
-        width = len(norm.weight)
-        self.gain = norm.weight.detach().float() * width**0.5
-        self.floor = torch.tensor((width * (norm.eps or 0)) ** 0.5, dtype=torch.float32)
-
-    def forward(self, x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        y = (x * self.gain).div_(length.hypot(self.floor))
-        return y if y.dtype == x.dtype else y.to(x.dtype)

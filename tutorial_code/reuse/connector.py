@@ -13,8 +13,7 @@ import torch
 
 from ..engine.batch import Seq, Work
 from ..engine.runner import ModelRunner
-from ..text.prompts import Prompt, Tokenizer, encode
-from ..text.tokenising import common_length
+from ..text.tokenising import Prompt, Tokenizer, common_length, encode
 from .fingerprint import Fingerprint, take_fingerprint
 from .prefix import Prefix
 from .prompt_cache import PromptCache

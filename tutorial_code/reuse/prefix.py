@@ -9,7 +9,7 @@ from ..cache import check_rows
 from ..engine.batch import Seq
 from ..engine.kv_cache import KVPool
 from ..models.protocol import Vocabulary
-from ..text.prompts import Prompt, Tokenizer, encode_after
+from ..text.tokenising import Prompt, Tokenizer, encode_after
 from .fingerprint import Fingerprint
 
 

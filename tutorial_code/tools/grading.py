@@ -7,7 +7,7 @@ from typing import Any
 
 from ..checks import check_ids, check_int
 from ..models.configs import as_id_list
-from ..text.prompts import Tokenizer
+from ..text.tokenising import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..checks import check_ids
-from ..text.prompts import Tokenizer
+from ..text.tokenising import Tokenizer
 
 
 def first_difference(alone: Sequence[int], batched: Sequence[int]) -> int | None:

@@ -17,8 +17,7 @@ from ..engine.runner import ModelRunner
 from ..reuse.connector import KVConnector
 from ..reuse.prefix import Prefix, ends_in_text
 from ..reuse.prompt_cache import PromptCache
-from ..text.prompts import Prompts, Tokenizer, encode, encode_after, split_prompts
-from ..text.tokenising import common_length
+from ..text.tokenising import Prompts, Tokenizer, common_length, encode, encode_after, split_prompts
 from .trace import Trace
 
 Pair = tuple[list[int], list[int]]  # the ids that are only read, and the ids that are scored

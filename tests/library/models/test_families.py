@@ -113,7 +113,7 @@ def test_other_models_generate_rightly_with_a_notice(tiny_model, checkpoint, fam
 @pytest.mark.parametrize(
     "call",
     [
-        *(prefill, generate_continuous, generate_speculative),
+        prefill,
         lambda model, ids: [decode_step(model, c, [i]) for c in [KVCache(1, 9)] for i in ids],
     ],
 )
@@ -123,6 +123,16 @@ def test_other_models_generate_rightly_with_a_notice(tiny_model, checkpoint, fam
 def test_what_needs_our_cache_refuses_them_by_name(tiny_model, call, family, name):
     with pytest.raises(ValueError, match=f"needs our cache.*{name}"):
         call(tiny_model(family), [5] * 9)  # longrope is cached up to 8 tokens
+
+
+@pytest.mark.parametrize("loop", [generate_continuous, generate_speculative])
+@pytest.mark.parametrize("family", ["gpt_neo", "phi3-longrope"])
+def test_the_engine_runs_them_uncached_with_one_warning(tiny_model, loop, family):
+    prompts, options = [[5, 6] * 5, [7], [8] * 9], {"max_new_tokens": 4, "prefill_chunk": 4}
+    with pytest.warns(UserWarning, match="uncached") as caught:
+        rows = loop(tiny_model(family), prompts, **options)
+    assert len(caught) == 1
+    tiny.assert_same(rows, generate(tiny_model(family), prompts, use_cache=False, **options))
 
 
 def test_a_callers_weights_are_read_afresh_at_each_call():
