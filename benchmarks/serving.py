@@ -20,7 +20,7 @@ from .workloads import (
     tokenizer,
 )
 
-SEATS = 16
+MAX_BATCH = 16
 PASSAGE = (
     "The ferry leaves the north pier at seven each morning and reaches the island an hour later. "
     "Passengers with bicycles should board first and leave them on the lower deck. Tea and toast "
@@ -31,7 +31,7 @@ PASSAGE = (
 
 
 def in_batches(work: Work) -> Tokens:
-    parts = (slice(start, start + SEATS) for start in range(0, len(work.prompts), SEATS))
+    parts = (slice(start, start + MAX_BATCH) for start in range(0, len(work.prompts), MAX_BATCH))
     run = run_ours(ours())
     return [ids for part in parts for ids in run(Work(work.prompts[part], work.lengths[part]))]
 
@@ -39,7 +39,7 @@ def in_batches(work: Work) -> Tokens:
 def generate_batch(work: Work) -> Tokens:
     """The engine behind `generate_batch`, which itself takes one length for all requests."""
     settings = transformers.ContinuousBatchingConfig(
-        page_size=16, num_blocks=256, max_batch_tokens=512, max_requests_per_batch=SEATS
+        page_size=16, num_blocks=256, max_batch_tokens=512, max_requests_per_batch=MAX_BATCH
     )
     config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=128)
     with theirs().continuous_batching_context_manager(
@@ -59,23 +59,22 @@ def generate_batch(work: Work) -> Tokens:
 def continuous(repeats: int) -> None:
     contenders = {
         "`generate_continuous`, our kernels": run_ours(
-            ours(backend="numba"), generate_continuous, max_batch=SEATS
+            ours(backend="numba"), generate_continuous, max_batch=MAX_BATCH
         ),
         "`generate_continuous`, our default": run_ours(
-            ours(), generate_continuous, max_batch=SEATS
+            ours(), generate_continuous, max_batch=MAX_BATCH
         ),
         "shrinking batches of 16, our default": in_batches,
         "transformers' `generate_batch`": generate_batch,
     }
     work = Work.of(32, RAGGED * 4)
-    title = "64 requests on 16 seats: 32 prompt tokens, 4 to 128 new"
+    title = "64 requests, 16 at a time: 32 prompt tokens, 4 to 128 new"
     print_race(title, race(contenders, work, work.shortened(), repeats))
 
     system, trace = text_ids()[-512:], Trace()
     prompts = [system + ids for ids in work.prompts]
-    generate_continuous(ours(), prompts, max_new_tokens=1, max_batch=SEATS, trace=trace)
-    # A prompt's last token is run by the decode step, not by prefill.
-    assert trace.prefill_tokens == len(system) + len(prompts) * 31, trace
+    generate_continuous(ours(), prompts, max_new_tokens=1, max_batch=MAX_BATCH, trace=trace)
+    assert trace.prefill_tokens == len(system) + len(prompts) * 32, trace
     print(
         f"\nBehind one system prompt of 512 tokens, these prompts have {sum(map(len, prompts)):,} "
         f"tokens, of which {trace.tokens_shared:,} are shared and not computed."
@@ -106,4 +105,4 @@ def speculation(repeats: int) -> None:
         title = f"Speculation on SmolLM2-360M, {task}: {len(prompt)} prompt tokens, {length} new"
         print_race(title, race(contenders, work, work.shortened(), repeats))
         rates = (f"{n} {t.tokens_accepted} of {t.tokens_drafted}" for n, t in traces.items())
-        print(f"\nGuesses accepted: {', '.join(rates)}.")
+        print(f"\nDraft tokens accepted: {', '.join(rates)}.")

@@ -13,11 +13,11 @@ from tutorial_code import (
     Sampling,
     Trace,
     chat_prompt,
-    forced,
     generate,
     generate_beams,
     stream,
 )
+from tutorial_code.engine import drafts
 
 from .harness import Timed, print_race, print_table, race
 from .workloads import Tokens, Work, ours, run_theirs, text_ids, theirs, tokenizer
@@ -67,7 +67,7 @@ def constraint(repeats: int) -> None:
         return Timed(trace.total_seconds - trace.prefill_seconds)
 
     def step_by_step(work: Work) -> Timed:
-        with mock.patch.object(forced, "MOST_FORCED", 0):
+        with mock.patch.object(drafts, "MAX_FORCED", 0):
             return run(work.prompts, constraint=schema)
 
     contenders = {
