@@ -12,7 +12,7 @@ import numpy as np
 from tutorial_code import Event, stream, stream_continuous
 
 from .harness import print_table
-from .serving import SEATS
+from .serving import MAX_BATCH
 from .workloads import RAGGED, Work, ours, tokenizer
 
 RATES = (2, 4, 8, 12)  # requests a second
@@ -22,12 +22,12 @@ Server = Callable[[Work, list[float]], Iterator[tuple[int, Event]]]
 
 
 def in_batches(work: Work, due: list[float], *, shrink: bool) -> Iterator[tuple[int, Event]]:
-    """Start on whoever has come, as far as there are seats, and admit nobody until all are done."""
+    """Start on whoever has come, as far as the batch has room, and admit nobody until all are done."""
     first = 0
     while first < len(due):
         time.sleep(max(due[first] - time.perf_counter(), 0))
         now = time.perf_counter()
-        end = first + max(sum(when <= now for when in due[first : first + SEATS]), 1)
+        end = first + max(sum(when <= now for when in due[first : first + MAX_BATCH]), 1)
         # Not `shrink=False`, as our kernels would still skip a row that has no new token.
         wanted = work.lengths[first:end]
         part = Work(work.prompts[first:end], [*wanted] if shrink else [max(wanted)] * len(wanted))
@@ -45,7 +45,9 @@ def scheduled(work: Work, due: list[float]) -> Iterator[tuple[int, Event]]:
                 yield None
             yield ids
 
-    events = stream_continuous(ours(backend="numba"), arrivals(), max_batch=SEATS, **_options(work))
+    events = stream_continuous(
+        ours(backend="numba"), arrivals(), max_batch=MAX_BATCH, **_options(work)
+    )
     return ((event.row, event) for event in events)
 
 
@@ -83,5 +85,7 @@ def under_load(repeats: int) -> None:
             assert answers == results["static batches"][1], f"{name} gave other tokens"
             rows.append([rate, name, f"{throughput:.0f}", *(f"{each:.2f} s" for each in seconds)])
     header = ["Requests a second", "Server", "Tokens a second", "Latency, median", "99th"]
-    title = f"{len(work.prompts)} requests that arrive at random, on {SEATS} seats and our kernels"
+    title = (
+        f"{len(work.prompts)} requests that arrive at random, {MAX_BATCH} at a time on our kernels"
+    )
     print_table(title, [*header, "First token, median", "99th"], rows)
