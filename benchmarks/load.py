@@ -22,7 +22,7 @@ Server = Callable[[Work, list[float]], Iterator[tuple[int, Event]]]
 
 
 def in_batches(work: Work, due: list[float], *, shrink: bool) -> Iterator[tuple[int, Event]]:
-    """Start on whoever has come, as far as the batch has room, and admit nobody until all are done."""
+    """Start on a batch of whoever has come, and admit nobody until all are done."""
     first = 0
     while first < len(due):
         time.sleep(max(due[first] - time.perf_counter(), 0))
