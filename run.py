@@ -77,7 +77,7 @@ PYTHON_COMMANDS = {
     "test": ["-m", "pytest", "--nbval"],
     "generate": ["-m", "tutorial_code"],
     "bench": ["-m", "benchmarks"],
-    "notebooks": ["-m", "tutorial_code.teaching.execute"],
+    "notebooks": ["-m", "classroom.execute"],
 }
 EXAMPLES = {"check": "mine.py", "reset": "3", "handout": "class"}  # these need an argument
 # For the whole suite. A notebook's cells must stay in one process, and in the files' own order

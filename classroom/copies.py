@@ -9,10 +9,10 @@ from pathlib import Path
 
 from nbformat import NotebookNode
 
-from . import COURSE, MINE, ROOT, Refusal
+from . import COURSE, HANDOUT, MINE, ROOT, Refusal
 from .carrying import Carried, carry_over
 from .notebook_files import chapter_for_reader, course_files, read, whole_or_not_at_all, write
-from .origin import HANDOUT, is_behind, is_edited, note_origin
+from .origin import is_behind, is_edited, note_origin
 
 RELOAD = "If JupyterLab has it open, choose File > Reload Notebook from Disk before you save."
 

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from nbformat import NotebookNode
 
-from tutorial_code.teaching.sealed import seal
-
-from . import COURSE, Refusal
+from . import COURSE, HANDOUT, Refusal
 from .notebook_files import chapter_for_reader, course_files, tags, whole_or_not_at_all, write
-from .origin import HANDOUT
+from .sealed import seal
 
 SEALED = """\
 # The course's version is sealed in this handout. Run this cell as it is.
-from tutorial_code.teaching.sealed import run_sealed
+from .sealed import run_sealed
 
 run_sealed({!r}, globals())"""
 

@@ -15,7 +15,7 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from tutorial_code.teaching.exercises.checking import Checks, Verdict, courses_name, readers_name
+from .exercises.checking import Checks, Verdict, courses_name, readers_name
 
 
 class Step(NamedTuple):
@@ -46,7 +46,7 @@ def take_steps(
     os.chdir(folder)
     os.environ |= {"IPYTHONDIR": folder, "MPLBACKEND": "agg"}
     torch.set_num_threads(1)  # On a busy machine, more threads are many times slower.
-    module: Any = importlib.import_module(f"tutorial_code.teaching.exercises.{topic}")
+    module: Any = importlib.import_module(f"classroom.exercises.{topic}")
     checks, module.check = module.check, NoChecks()
     # Every chapter makes this slow import, and the submission's time should not pay for it.
     from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401

@@ -13,15 +13,14 @@ from pathlib import Path
 import psutil
 from nbformat import NotebookNode
 
-from tutorial_code.teaching.exercises.checking import Verdict
-from tutorial_code.teaching.project import STAGES, judge
-from tutorial_code.teaching.project.judging import problem_with
-
 from . import COURSE, Refusal, marker
 from .answers import defined_names, is_blank_stub, rename_released_answers, stubs
+from .exercises.checking import Verdict
 from .marker import Step
 from .notebook_files import course_files, read, tags
 from .origin import digest
+from .project import STAGES, judge
+from .project.judging import problem_with
 
 RUN_WHOLE = {"exercise", "solution", "choice", "library"}
 START_SECONDS = 300  # for importing torch, which is not the submission's doing
@@ -129,7 +128,7 @@ def plan(
 def _chapter_of(notebook: NotebookNode) -> tuple[str, Path, NotebookNode]:
     """A file may have any name. The checks that it imports tell which chapter it is."""
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    for topic in re.findall(r"teaching\.exercises\.(\w+) import check", code):
+    for topic in re.findall(r"classroom\.exercises\.(\w+) import check", code):
         for name in course_files():
             if re.fullmatch(rf"(primer_)?\d+_{topic}", name.stem):
                 return topic, name, read(COURSE / name)

@@ -10,7 +10,6 @@ from nbformat import NotebookNode
 from .notebook_files import tags
 
 KEY = "course_cells"  # holds "id:digest id:digest ..."
-HANDOUT = "course_handout"  # marks a teacher's handout, which does not follow the course
 
 
 def written_cells(notebook: NotebookNode) -> list[NotebookNode]:

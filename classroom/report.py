@@ -5,12 +5,11 @@ import glob
 from pathlib import Path
 from typing import Final
 
-from tutorial_code.teaching.exercises.checking import OWNER
-from tutorial_code.teaching.project.judging import say
-
 from . import Refusal
+from .exercises.checking import OWNER
 from .marking import Marks, mark
 from .notebook_files import whole_or_not_at_all
+from .project.judging import say
 
 STATUSES: Final = ("right", "wrong", "untouched")
 

@@ -8,7 +8,7 @@ import difflib
 import inspect
 import re
 
-from tutorial_code.teaching.exercises.checking import OWNER
+from classroom.exercises.checking import OWNER
 
 HEADING = re.compile(r"# (?:From|The course's version, from) (tutorial_code/\S+\.py)\n")
 

@@ -7,8 +7,8 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
+from classroom.toolkit import table
 from tests.chapters import ROOT
-from tutorial_code.teaching import table
 
 AWKWARD = ["<|im_end|>", "<b>", "$x$", "$y$ *z*", "\n", "🦒"]
 AWKWARD_SHOWN = ["<|im_end|>", "<b>", "$x$", "$y$ *z*", r"\n", "[giraffe face]"]

@@ -65,7 +65,7 @@ def not_right(chapter, notebook):
     cells, exercises = marking.code_cells(notebook), stubs(read(chapter))
     steps = marking.plan(read(chapter), cells, marking.find_answers(cells, exercises), False)
     check, right = checks(chapter), set()
-    with patch(f"tutorial_code.teaching.exercises.{topic(chapter)}.check", marker.NoChecks()):
+    with patch(f"classroom.exercises.{topic(chapter)}.check", marker.NoChecks()):
         list(marker.verdicts_of(steps, Shell(), check, right))
     return set(exercises) - right
 

@@ -75,6 +75,7 @@ _HOMES = {
     "to_tensors": "engine.results",
 }
 __all__ = list(_HOMES)
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

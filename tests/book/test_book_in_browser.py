@@ -121,9 +121,10 @@ def test_a_download_comes_with_the_whole_project(hosted, site, tmp_path):
     assert "JupyterLab" in python("run.py", "--help")
     # An installed copy could stand in for a module that is missing, so ask where each came from.
     program = """
-import sys, tutorial_code.teaching.project
+import sys, classroom.project
 from tutorial_code import *
-print(*(m.__file__ for n, m in sys.modules.items() if n.startswith("tutorial_code")), sep="\\n")
+ours = ("tutorial_code", "classroom")
+print(*(m.__file__ for n, m in sys.modules.items() if n.startswith(ours)), sep="\\n")
 """
     modules = python("-c", program).splitlines()
     assert len(modules) > 20 and all(file.startswith(str(project.resolve())) for file in modules)

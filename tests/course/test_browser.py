@@ -16,12 +16,12 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from playwright.sync_api import expect
 
 import run
+from classroom.execute import METADATA
+from classroom.toolkit.labels import cjk_fonts
 from tests.browsing import DESKTOP, PATIENCE
 from tests.browsing import browser as browser
 from tests.chapters import CHAPTERS, ROOT, code_cells, tags, widget_cells
 from tests.sample_book import AWKWARD, AWKWARD_SHOWN
-from tutorial_code.teaching.execute import METADATA
-from tutorial_code.teaching.labels import cjk_fonts
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 # Just after a page has loaded, there is no app yet.
@@ -196,7 +196,7 @@ def test_streamed_text_arrives_piece_by_piece(lab):
 
 def test_awkward_tokens_are_readable_in_tables_and_widgets(lab):
     code = f"""
-from tutorial_code.teaching import *
+from classroom.toolkit import *
 start_chapter()
 tokens = {AWKWARD!r}
 display(table(["token"], [[token] for token in tokens]))
@@ -223,7 +223,7 @@ def test_long_text_emoji_and_cjk_stay_readable_in_a_widget(lab, chapter, request
         pytest.skip("no font for Chinese is installed")
     spy = """
 from matplotlib.text import Text
-from tutorial_code.teaching import figures, widgets
+from classroom.toolkit import figures, widgets
 
 def picture_output(figure, alt):
     result = figures.picture_output(figure, alt)  # a missing glyph would warn on stderr
@@ -236,7 +236,7 @@ def picture_output(figure, alt):
 widgets.picture_output = picture_output
 """
     undo = new_code_cell(
-        "from tutorial_code.teaching import figures, widgets\n"
+        "from classroom.toolkit import figures, widgets\n"
         "widgets.picture_output = figures.picture_output"
     )
     request.addfinalizer(lambda: lab.run([undo]))  # the other tests share this kernel

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tutorial_code.teaching.exercises import Checks
+from classroom.exercises import Checks
 
 check = Checks()
 

@@ -17,7 +17,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tutorial_code import generate, load
+from tutorial_code import __version__, generate, load
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "tutorial_code"
@@ -72,13 +72,14 @@ def run_python(script, *, cwd, installed):
 
 
 def test_the_folder_works_under_another_name_inside_another_package(tmp_path, expected_text):
-    without_teaching = shutil.ignore_patterns("__pycache__", "teaching")
-    shutil.copytree(PACKAGE, tmp_path / "my_app" / "decoding", ignore=without_teaching)
+    shutil.copytree(PACKAGE, tmp_path / "my_app" / "decoding", ignore=NO_CACHES)
     (tmp_path / "my_app" / "__init__.py").touch()
     script = f"""
         import runpy
+        import my_app.decoding
         from my_app.decoding import *  # every public name
 
+        print(my_app.decoding.__version__)
         for backend in ("scratch", "transformers"):
             model, tokenizer = load({MODEL!r}, backend=backend)
             print(generate(model, {PROMPT!r}, tokenizer=tokenizer, max_new_tokens=4)[0].text)
@@ -86,7 +87,8 @@ def test_the_folder_works_under_another_name_inside_another_package(tmp_path, ex
         runpy.run_module("my_app.decoding", run_name="__main__")
     """
     output = run_python(script, cwd=tmp_path, installed=["torch", "transformers"])
-    assert output == f"{expected_text}\n" * 3
+    assert output == f"{__version__}\n" + f"{expected_text}\n" * 3
+    assert (tmp_path / "my_app/decoding/LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
 
 
 def test_your_own_module_generates_with_torch_alone(tmp_path):
@@ -186,11 +188,12 @@ def commit_to_git(source):
 @pytest.mark.parametrize(
     "package", [build_wheel, pytest.param(commit_to_git, marks=pytest.mark.extra)]
 )
-def test_an_installed_copy_has_the_library_its_command_and_its_types(
+def test_an_installed_copy_has_the_library_its_command_and_its_types_and_no_course(
     package, tmp_path, expected_text
 ):
     source, target = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(PACKAGE, source / "tutorial_code", ignore=NO_CACHES)
+    for name in ("tutorial_code", "classroom"):
+        shutil.copytree(ROOT / name, source / name, ignore=NO_CACHES)
     for name in ("pyproject.toml", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
@@ -200,9 +203,11 @@ def test_an_installed_copy_has_the_library_its_command_and_its_types(
     def files(folder):
         return {path.relative_to(folder) for path in folder.rglob("*.py")}
 
-    assert files(target / "tutorial_code") == files(PACKAGE)
+    assert files(target) == {"tutorial_code" / file for file in files(PACKAGE)}
     assert (target / "tutorial_code" / "py.typed").exists()
+    assert (target / "tutorial_code" / "LICENSE").exists()
     (distribution,) = metadata.distributions(path=[str(target)])
+    assert distribution.version == __version__
     library = {"torch", "transformers", "huggingface-hub", "psutil", "safetensors", "tqdm"}
     assert required_by(distribution) == library
 
@@ -244,12 +249,10 @@ def ours(module):
     return {name[1:] for name in imports()[module] if name.startswith(".")}
 
 
-def test_imports_are_relative_and_only_teaching_draws():
+def test_imports_are_relative_and_none_is_of_the_course():
+    unwanted = {"tutorial_code", "classroom", "matplotlib", "ipywidgets", "IPython"}
     for module, imported in imports().items():
-        assert "tutorial_code" not in imported, module
-        if not module.startswith("teaching."):
-            assert imported.isdisjoint({"matplotlib", "ipywidgets", "IPython"}), module
-            assert not any(name.startswith("teaching.") for name in ours(module)), module
+        assert imported.isdisjoint(unwanted), module
 
 
 def test_imports_point_one_way():

@@ -2,7 +2,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
-from tutorial_code.teaching.execute import METADATA, main
+from classroom.execute import METADATA, main
 
 WIDGET = """
 from IPython.display import display

@@ -8,6 +8,7 @@ import runpy
 
 import pytest
 
+from classroom.exercises.checking import OWNER
 from tests.chapters import (
     CHAPTERS,
     ROOT,
@@ -19,7 +20,6 @@ from tests.chapters import (
     tags,
     topic,
 )
-from tutorial_code.teaching.exercises.checking import OWNER
 
 # No chapter sets these any more. Their checks stay, because readers' saved chapters call them.
 ONLY_IN_SAVED_CHAPTERS = {
@@ -36,7 +36,7 @@ ONLY_IN_SAVED_CHAPTERS = {
 
 
 def checks(chapter):
-    return importlib.import_module(f"tutorial_code.teaching.exercises.{topic(chapter)}").check
+    return importlib.import_module(f"classroom.exercises.{topic(chapter)}").check
 
 
 def wrong_answers(chapter):

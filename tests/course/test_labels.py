@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tutorial_code.teaching import labels, readable, text_width, token_label, token_labels
+from classroom.toolkit import labels, readable, text_width, token_label, token_labels
 
 
 @pytest.fixture(scope="module")

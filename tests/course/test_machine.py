@@ -3,8 +3,8 @@ import re
 import pytest
 from nbval.plugin import get_sanitize_patterns
 
+from classroom.toolkit import machine, measured, median_seconds, table
 from tests.chapters import ROOT
-from tutorial_code.teaching import machine, measured, median_seconds, table
 
 
 def sanitised(text):

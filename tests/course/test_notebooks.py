@@ -8,6 +8,7 @@ import sys
 import nbformat
 import pytest
 
+from classroom.execute import METADATA, cell_metadata
 from tests.chapters import (
     CHAPTERS,
     RECIPES,
@@ -21,7 +22,6 @@ from tests.chapters import (
     widget_cells,
 )
 from tests.library_cells import HEADING, differences
-from tutorial_code.teaching.execute import METADATA, cell_metadata
 
 TAGS = {"library", "exercise", "solution", "choice", "figure", "widget", "widget-needs"}
 MACHINE_PATH = re.compile(r"(?<![\w.:/-])/(home|Users|root|tmp|work|opt|usr|var)/|\b[A-Z]:\\\\")

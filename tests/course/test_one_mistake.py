@@ -10,10 +10,10 @@ from nbformat.v4 import new_code_cell
 
 from classroom import lab
 from classroom.handout import SEALED
+from classroom.sealed import seal
 from tests.chapters import ROOT, read, right_answers
 from tests.clones import cell_with
 from tests.slips import FORMS, answered, not_right, with_definitions
-from tutorial_code.teaching.sealed import seal
 
 CHAPTER = ROOT / "notebooks/03_padding_bug.ipynb"
 NAME = "my_positions_from_mask"

@@ -4,8 +4,8 @@ import ast
 import symtable
 from collections import Counter
 
+from classroom.exercises.checking import OWNER
 from tests.chapters import DRIVEN, ROOT, code_cells, each_driven_chapter, in_reading_order
-from tutorial_code.teaching.exercises.checking import OWNER
 
 MINIMAL = "tutorial_code/minimal.py"
 

@@ -12,7 +12,7 @@ import torch
 from matplotlib.text import Text
 from PIL import Image
 
-from tutorial_code.teaching import (
+from classroom.toolkit import (
     COLOURS,
     choice,
     explore,
@@ -26,8 +26,8 @@ from tutorial_code.teaching import (
     token_strip,
     widgets,
 )
-from tutorial_code.teaching.stored_states import STORE_STATES
-from tutorial_code.teaching.style import apply_style
+from classroom.toolkit.stored_states import STORE_STATES
+from classroom.toolkit.style import apply_style
 
 AWKWARD = ["<|im_end|>", "<b>", "$x$", r"$\oops$", "\n", "🦒"]
 SHOWN = ["<|im_end|>", "<b>", "$x$", r"$\oops$", r"\n", "[giraffe face]"]

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 
 from classroom.__main__ import main
 from classroom.origin import HANDOUT
+from classroom.project import STAGES, Report, checkpoints, inputs, judge, judging
+from classroom.project.answer import Answer
+from classroom.project.failure import Failure
+from classroom.project.reference import right_logits
 from tutorial_code import minimal
-from tutorial_code.teaching.project import STAGES, Report, checkpoints, inputs, judge, judging
-from tutorial_code.teaching.project.answer import Answer
-from tutorial_code.teaching.project.failure import Failure
-from tutorial_code.teaching.project.reference import right_logits
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = Path(minimal.__file__).read_text(encoding="utf-8")
@@ -352,6 +352,7 @@ def test_other_right_designs_pass(first_failure, name):
         ),
         ("import sys\nsys.exit(0)", ["ended the program", "line 2: sys.exit(0)"]),
         ("from tutorial_code.minimal import *", ["imports tutorial_code", "line 1"]),
+        ("from classroom.project.reference import minimal", ["imports classroom", "line 1"]),
         (
             "def load_model(folder):\n    from transformers import AutoModel\ngenerate = id",
             ["imports transformers", "line 2"],

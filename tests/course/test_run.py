@@ -227,7 +227,7 @@ def test_an_interrupted_change_of_build_goes_back_to_the_last_whole_one(machine)
     [
         ("test", "pytest", True),
         ("bench", "benchmarks", True),
-        ("notebooks", "tutorial_code.teaching.execute", True),
+        ("notebooks", "classroom.execute", True),
         ("generate", "tutorial_code", False),
     ],
 )

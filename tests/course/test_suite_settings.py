@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
+from classroom.execute import execute
 from tests.chapters import ROOT
-from tutorial_code.teaching.execute import execute
 
 SKIPS = """
 import pytest

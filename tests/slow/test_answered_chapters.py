@@ -6,8 +6,8 @@ import shutil
 
 from nbformat.v4 import new_code_cell, new_notebook
 
+from classroom.execute import execute
 from tests.chapters import PROJECT, ROOT, code_cells, each_driven_chapter, right_answers, tags
-from tutorial_code.teaching.execute import execute
 
 KERNELS = {f"my_{kind}_product" for kind in ("plain", "lane", "wide", "tile", "quantised")}
 # Compiled code cannot take notes. But Numba compiles at the first call, and a check's own copy of a

@@ -3,12 +3,12 @@
 from functools import reduce
 
 from classroom.answers import stubs
+from classroom.exercises.checking import OWNER, courses_name
 from tests.chapters import each_chapter, read
 from tests.clones import cell_with
 from tests.course.test_exercises import checks
 from tests.slips import FORMS, answered, not_right, with_definitions
 from tests.slow.test_answered_chapters import KERNELS
-from tutorial_code.teaching.exercises.checking import OWNER, courses_name
 
 EVERY_FORM_AT_ONCE = reduce(str.format, FORMS)
 

@@ -1,0 +1,149 @@
+"""Checks for primer 1."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tutorial_code import minimal
+
+from .briefly import call, expect
+from .checking import Attempt, Checks
+
+check = Checks()
+
+READY_MADE = ("scaled_dot_product_attention", "multi_head_attention_forward")
+
+
+def weighted(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """Attention with one key/value head for each query head, and the slips in its softmax."""
+    scores, D = (q @ k.mT).masked_fill(~mask, -math.inf), q.shape[-1]
+    scaled = scores / math.sqrt(D)
+    slips = {
+        "Divide the scores by the square root of D.": scores.softmax(-1),
+        "Divide the scores by the square root of D, not by D.": (scores / D).softmax(-1),
+        "Each query's weights add up to 1: take the softmax over the keys, the last dimension.": (
+            scaled.softmax(-2)
+        ),
+        "Turn the scores into weights with a softmax before you use them.": scaled,
+    }
+    return scaled.softmax(-1) @ v, {advice: weights @ v for advice, weights in slips.items()}
+
+
+@check.exercise
+def one_head(attempt: Attempt) -> None:
+    def judge(x: Tensor, w_q: Tensor, w_k: Tensor, w_v: Tensor, hint: str) -> None:
+        with attempt.without(*READY_MADE):
+            got = call(attempt, x=x, w_q=w_q, w_k=w_k, w_v=w_v)
+        q, k, v = x @ w_q.T, x @ w_k.T, x @ w_v.T
+        everything = torch.ones(len(x), len(x), dtype=torch.bool)
+        want, slips = weighted(q, k, v, everything)
+        slips |= {
+            "Divide by the square root of D, the size of a query, not of C, the size of a token.": (
+                (q @ k.T / math.sqrt(x.shape[1])).softmax(-1) @ v
+            ),
+            "The queries and the keys have changed places. A row of scores is one query's.": (
+                weighted(k, q, v, everything)[0]
+            ),
+            "There is no mask yet: every token sees every token.": (
+                weighted(q, k, v, everything.tril())[0]
+            ),
+            "Those are the weights. Use them to average the values.": (
+                (q @ k.T / math.sqrt(len(w_q))).softmax(-1)
+            ),
+        }
+        expect(attempt, got, want, slips=slips, hint=hint)
+
+    judge(
+        torch.tensor([[1.0, 0, 0], [0, 1, 1]]),
+        torch.tensor([[1.0, 0, 0], [0, 2, 1]]),
+        torch.tensor([[1.0, 1, 0], [0, 0, 1]]),
+        torch.tensor([[10.0, 0, 0], [0, 10, 0]]),
+        hint="Here q is [[1, 0], [0, 3]], k is [[1, 0], [1, 1]] and v is [[10, 0], [0, 10]]. "
+        "Before they are scaled, the scores are [[1, 1], [0, 3]].",
+    )
+    w_q, w_k, w_v = 0.5 * torch.randn(3, 4, 7)
+    judge(torch.randn(5, 7), w_q, w_k, w_v, hint="Here T = 5, C = 7 and D = 4. Is one mixed up?")
+
+
+@check.exercise
+def causal_mask(attempt: Attempt) -> None:
+    for T in (3, 1, 6):
+        want = torch.ones(T, T, dtype=torch.bool).tril()
+        expect(
+            attempt,
+            call(attempt, T=T),
+            want,
+            slips={
+                "A token sees itself too, so the diagonal is true.": want.tril(-1),
+                "Queries go down and keys go across. Yours is the other way round.": want.T,
+                "True means that the query may see the key. Yours is true where it may not.": ~want,
+            },
+            hint="Row i is true in the columns from 0 to i, and false after them.",
+        )
+
+
+@check.exercise
+def split_heads(attempt: Attempt) -> None:
+    for x, D in ((torch.arange(12.0).view(1, 2, 6), 2), (torch.randn(2, 5, 12), 4)):
+        B, T, _ = x.shape
+        expect(
+            attempt,
+            call(attempt, x=x, head_size=D),
+            minimal.split_heads(x, D),
+            slips={
+                "A reshape alone mixes the tokens up. Go to [B, T, H, D] first, then transpose.": (
+                    x.view(B, -1, T, D)
+                ),
+                "That is [B, T, H, D]. Now let T and H change places.": x.view(B, T, -1, D),
+                "head_size is D, the count of numbers in one head, not the count of heads.": (
+                    x.view(B, T, D, -1).transpose(1, 2)
+                ),
+            },
+            hint="Head 0 takes the first head_size numbers of each token, and head 1 the next.",
+        )
+
+
+@check.exercise
+def attend(attempt: Attempt) -> None:
+    def judge(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, hint: str) -> None:
+        with attempt.without(*READY_MADE):
+            got = call(attempt, q=q, k=k, v=v, mask=mask)
+        H, Hkv = q.shape[1], k.shape[1]
+        shared, in_turn = [h // (H // Hkv) for h in range(H)], [h % Hkv for h in range(H)]
+        want, slips = weighted(q, k[:, shared], v[:, shared], mask)
+        scores = q @ k[:, shared].mT / math.sqrt(q.shape[-1])
+        wrong_weights = {
+            "The mask was not used. masked_fill returns a new tensor: do you keep it?": (
+                scores.softmax(-1)
+            ),
+            "The mask is true where a query may look. Hide the scores where it is false.": (
+                scores.masked_fill(mask, -math.inf).softmax(-1)
+            ),
+            "A score of 0 still gets some weight. Set the hidden scores to -inf.": (
+                (scores * mask).softmax(-1)
+            ),
+            "Mask before the softmax, or a query's weights no longer add up to 1.": (
+                scores.softmax(-1) * mask
+            ),
+        }
+        slips |= {advice: weights @ v[:, shared] for advice, weights in wrong_weights.items()}
+        slips[f"The query heads should use the key/value heads {shared}, not {in_turn}."] = (
+            weighted(q, k[:, in_turn], v[:, in_turn], mask)[0]
+        )
+        expect(attempt, got, want, slips=slips, hint=hint)
+
+    q = torch.tensor([[[[1.0, 0], [0, 2]]]])
+    k = torch.tensor([[[[1.0, 0], [0, 1], [1, 1]]]])
+    v = torch.tensor([[[[10.0, 0], [0, 10], [5, 5]]]])
+    mask = torch.tensor([[True, False, False], [True, True, False]])
+    judge(q, k, v, mask, "Query 0 sees only key 0. Query 1 has the scores 0 and 2, before scaling.")
+
+    # Transposed, as split_heads leaves them in a real model.
+    q, k, v = (minimal.split_heads(torch.randn(2, n, 30), 5) for n in (4, 7, 7))
+    mask = torch.ones(4, 7, dtype=torch.bool).tril(3)
+    judge(q, k, v, mask, "Here B = 2, H = Hkv = 6, T = 4, S = 7 and D = 5. Is one mixed up?")
+    k, v = k[:, :3], v[:, :3]
+    judge(q, k, v, mask, "Here H = 6 and Hkv = 3, so query head h uses key/value head h // 2.")
+    masks = torch.stack([mask, mask.triu(2)])[:, None]
+    judge(q, k, v, masks, "Here each row of the batch has its own mask, which its heads share.")

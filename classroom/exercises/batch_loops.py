@@ -1,0 +1,169 @@
+"""What the checks of the batched loops of chapters 2, 3 and 4 have in common."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tutorial_code import minimal
+
+from .checking import Attempt, WrongAnswer
+from .toys import ToyModel
+
+Rows = list[list[int]]
+
+
+class NamedCache(minimal.Cache):
+    __name__ = "cache"  # how a report shows it
+
+
+class BatchModel(ToyModel):
+    """Says what is wrong with a call that would otherwise crash deep inside the model."""
+
+    def __call__(self, ids: Tensor, positions: Tensor, cache: Any = None, keep: int = 1) -> Tensor:
+        if torch.is_tensor(ids) and ids.numel() == 0:
+            raise WrongAnswer("it calls the model on an empty batch. Stop when no row is left.")
+        if torch.is_tensor(ids) and ids.ndim == 2 and hasattr(cache, "capacity"):
+            for stored in (*cache.keys.values(), *cache.values.values()):
+                if len(stored) != len(ids):
+                    raise WrongAnswer(
+                        f"the model got a batch of {len(ids)} with a cache for {len(stored)} rows. "
+                        "At each place, the batch and the cache must hold the same row."
+                    )
+            if torch.is_tensor(positions) and bool((positions >= cache.capacity).any()):
+                raise WrongAnswer(
+                    f"the model got the positions {positions.tolist()}, but the cache has only "
+                    f"{cache.capacity} slots. It needs one for each id of the prompt and each new "
+                    "token, and a row's position goes up by one at each step."
+                )
+        return super().__call__(ids, positions, cache, keep)
+
+
+def run_loop(attempt: Attempt, count: int, *args: Any, **kwargs: Any) -> tuple[Rows, BatchModel]:
+    """Run the reader's loop on a new model. It must return `count` lists of ids."""
+    model = BatchModel()
+    lists = [given for given in (*args, *kwargs.values()) if isinstance(given, list)]
+    before = deepcopy(lists)
+    answers = attempt(model, *args, **kwargs)
+    for given, old in zip(lists, before, strict=True):
+        attempt.require(given == old, f"it changed the caller's {old} to {given}. Change a copy.")
+    attempt.require(
+        isinstance(answers, list)
+        and len(answers) == count
+        and all(isinstance(row, list) and all(type(t) is int for t in row) for row in answers),
+        f"it should return one list of Python ints for each row, {count} in all,\n"
+        f"but it returns {answers!r}",
+    )
+    return answers, model
+
+
+def require_calls(
+    attempt: Attempt, model: ToyModel, prompts: Rows, answers: Rows, needless: int = 1
+) -> None:
+    """The model must have had one prefill, and then the decode steps that lead to `answers`."""
+    attempt.require(model.calls, "it never calls the model.")
+    attempt.require(
+        all(call.cache is not None for call in model.calls),
+        "it calls the model without a cache. Pass the same one to every call.",
+    )
+    prefill, *steps = model.calls
+    batch = max(len(call.ids) for call in model.calls)
+    attempt.require(
+        batch >= len(prompts),
+        f"the model never got all {len(prompts)} rows in one call. Run them together as a batch, "
+        "not one after another.",
+    )
+    real = [
+        [(position, token) for position, token in zip(*row, strict=True) if position >= 0]
+        for row in zip(prefill.positions, prefill.ids, strict=True)
+    ]
+    attempt.require(
+        all(list(enumerate(prompt)) in real for prompt in prompts),
+        f"the prefill got the ids {prefill.ids} at the positions {prefill.positions}.\n"
+        "It needs every prompt whole, at positions that count from 0, and -1 for any pad.",
+    )
+    needed, width = max(map(len, answers)) - 1, max(map(len, prompts))
+    for step, call in enumerate(steps[:needed]):
+        rows = [row for row, answer in enumerate(answers) if len(answer) > step + 1]
+        ids = [[answers[row][step]] for row in rows]
+        positions = [[len(prompts[row]) + step] for row in rows]
+        got = sorted(zip(call.ids, call.positions, strict=True))  # the places may be in any order
+        if got == sorted(zip(ids, positions, strict=True)):
+            continue
+        if len(call.ids[0]) > 1:
+            advice = "The cache holds the earlier tokens, so feed each row's newest one alone."
+        elif len(call.ids) > len(rows):
+            advice = f"Only the rows {rows} are still going. A finished row must leave the batch."
+        elif len(call.ids) < len(rows):
+            advice = f"The rows {rows} are still going. Only a stop id that it wrote ends a row."
+        elif sorted(call.ids) != sorted(ids):
+            advice = "Feed each row its own newest token, picked from its own last logits."
+        elif call.positions == [[width + step]] * len(rows):
+            advice = "That counts the pads too. Each row goes on from its own last position."
+        else:
+            advice = "A token's position is the number of real tokens before it in its own row."
+        if len(call.ids) == len(rows) < len(prompts):
+            advice += (
+                f"\nThe batch now holds the rows {rows}, so a place is no longer a row. "
+                "The ids, the positions and the cache must all keep the same places."
+            )
+        raise WrongAnswer(
+            f"decode step {step + 1} should get the ids {ids} at the positions {positions}\n"
+            f"but it got the ids {call.ids} at the positions {call.positions}\n{advice}"
+        )
+    attempt.require(
+        needed <= len(steps) <= needed + needless,
+        f"it should call the model {needed + 1} times, once for each token of the longest answer, "
+        f"but it calls it {len(model.calls)} times.",
+    )
+
+
+def require_sampling(attempt: Attempt, run: Callable[..., Rows], prompt: list[int]) -> None:
+    """`run(seeds, **settings)` continues `prompt` once for each seed, by ten tokens or so."""
+    flat = 1000.0  # at this temperature every token is about as likely as any other
+    together = run([7, 8, 9], temperature=flat)
+    attempt.require(
+        together == run([7, 8, 9], temperature=flat),
+        "two runs with the same seeds gave different tokens. Draw with each row's own generator.",
+    )
+    attempt.require(
+        together[0] != together[1],
+        f"rows with different seeds both wrote {together[0]}.\n"
+        "Each row draws a token of its own, with a generator made from its own seed.",
+    )
+    attempt.require(
+        any(len(set(row)) > 2 for row in together) and together[0][1:] != together[1][:-1],
+        f"at this temperature the tokens should look random, but they repeat: {together}.\n"
+        "Make and seed each row's generator once, before the loop, and not at every step.",
+    )
+    for seed, row in zip([7, 8, 9], together, strict=True):
+        attempt.expect(
+            run([seed], temperature=flat),
+            [row],
+            what="as it was in a batch with the seeds [7, 8, 9], this row",
+            hint="No row may affect another, so each needs a generator made from its seed alone.",
+        )
+
+    for name, value in (("temperature", 0.02), ("top_k", 2), ("top_p", 0.4)):
+        settings = {"temperature": 3.0, name: value}
+        ids = torch.tensor([prompt + row for row in run([3, 1, 2], **settings)])
+        drawn, positions = ids[:, len(prompt) :, None], torch.arange(ids.shape[1]).expand_as(ids)
+        logits = ToyModel()(ids[:, :-1], positions[:, :-1], keep=drawn.shape[1])
+        probs = (logits / settings["temperature"]).softmax(-1)
+        better = logits > logits.gather(-1, drawn) + 1e-3  # the margins allow for rounding
+        possible = {
+            "temperature": probs.gather(-1, drawn) > 1e-7,
+            "top_k": better.sum(-1) < value,
+            "top_p": (probs * better).sum(-1) < value + 1e-3,
+        }
+        attempt.require(
+            possible[name].all(),
+            f"it drew a token that {name}={value} rules out.\n"
+            f"Pass {name} on when you pick a token, and pick from that row's own logits.",
+        )
+        attempt.require(
+            name == "temperature" or better.any(),
+            f"it always took the best token, although {name}={value} leaves others to draw.",
+        )

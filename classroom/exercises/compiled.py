@@ -1,0 +1,103 @@
+"""For the checks of chapters 14 and 15: run a reader's kernel safely, and watch its loads."""
+
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numba.core.errors import NumbaError
+
+from tutorial_code.kernels.lanes import LANES
+from tutorial_code.kernels.weights import Array
+
+from .checking import Attempt, WrongAnswer
+
+# What Numba's errors mean, in the exercises' own words. The first that matches is taken.
+_MEANINGS = {
+    r"array\(lanes": "A table from `registers` takes two indices, as in sums[0, 2].",
+    r"intrinsic registers": "The sizes of `registers` must be two numbers written in the code.",
+    r"(cast|unify).*lanes|\(lanes, (float|int)|\d\d, lanes\)": "A single number stands where 16 "
+    "lanes are needed. Use `splat(number)`, and start a sum of lanes at `splat(0)`.",
+    r"an index for each dimension": "`load` and `store` need an index for each of the array's "
+    "dimensions, as a tuple if there are several.",
+    r"scipy|matmul": "Write the loops yourself, with no `@` or `dot`.",
+}
+
+
+def compile_safely(attempt: Attempt) -> Callable[..., Any]:
+    """From now on `attempt` runs compiled, with each index checked. Returns the plain function."""
+    plain = attempt.function
+    attempt.require(
+        not hasattr(plain, "py_func"), "Leave `njit` out. The chapter applies it later."
+    )
+    attempt.require(
+        isinstance(plain, types.FunctionType),
+        "Numba compiles only a plain function, so write this one with `def`.",
+    )
+    if type(sys.getprofile()) is types.FunctionType:
+        sys.setprofile(None)  # `borrowed_by` can see nothing in compiled code, and slows Numba
+    compiled = njit(boundscheck=True)(plain)
+
+    def run(*arguments: Any) -> Any:
+        try:
+            return compiled(*arguments)
+        except IndexError:
+            raise WrongAnswer(
+                "an index went past the end of an array. Are the indices in the right order, and "
+                "do the sizes come from the arguments, and not from the chapter's M and K?"
+            ) from None
+        except (NumbaError, TypeError, ImportError) as error:
+            raise WrongAnswer(f"Numba could not compile it.\n{_gist(str(error))}") from None
+
+    attempt.function = run
+    return plain
+
+
+def _gist(message: str) -> str:
+    """The cause, and the line of the reader's cell if Numba names it, without its own notes."""
+    lines = [line.strip() for line in re.sub(r"\x1b\[\d*m", "", message).splitlines()]
+    said = [line for line in lines if line and not line.startswith(("Failed in", "During:"))]
+    at = [f"It arose near: {said[i - 1]}" for i, line in enumerate(said) if i and line == "^"]
+    meant = (text for pattern, text in _MEANINGS.items() if re.search(pattern, message))
+    return "\n".join([next(meant, " ".join(said[: 1 + said[0].endswith(":")])), *at[:1]])
+
+
+def require_written(attempt: Attempt, y: Array, unwritten: float) -> None:
+    missing = np.argwhere(y == unwritten)
+    attempt.require(len(missing) < y.size, "Nothing was written to y. Put the results there.")
+    if len(missing):
+        raise WrongAnswer(
+            f"{len(missing)} outputs were never written, such as y{missing[0].tolist()}. Does each "
+            "go to its own place? With panels, those of panel p start at 16 * p."
+        )
+
+
+def loads_of(plain: Any, *arguments: Array) -> list[tuple[int, ...]] | None:
+    """Where a right kernel loads from its second argument, in order, when Python runs it.
+
+    None if Python cannot, as when it calls a compiled function of the reader's own.
+    """
+    seen, watched = [], arguments[1]
+
+    def load(array: Array, index: Any) -> Array:
+        if np.shares_memory(array, watched):
+            offset = array[(*np.atleast_1d(index), ...)]
+            start = (offset.ctypes.data - watched.ctypes.data) // watched.itemsize
+            seen.append(tuple(map(int, np.unravel_index(start, watched.shape))))
+        return np.zeros(LANES)
+
+    stand_ins = {
+        "load": load,
+        "store": lambda *_: None,
+        "splat": lambda _: np.zeros(LANES),
+        "fma": lambda *_: np.zeros(LANES),
+        "registers": lambda *shape: np.zeros((*shape, LANES)),
+    }
+    try:
+        types.FunctionType(plain.__code__, plain.__globals__ | stand_ins)(*arguments)
+    except Exception:
+        return None
+    return seen or None

@@ -1,0 +1,301 @@
+"""Checks for chapter 2."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tutorial_code import minimal
+from tutorial_code.sampling import draw, noise_key
+
+from .batch_loops import NamedCache, Rows, require_calls, require_sampling, run_loop
+from .checking import Attempt, Checks
+from .toys import ToyModel
+
+check = Checks()
+
+PROBS = [0.15, 0.5, 0.05, 0.3]
+
+
+class NamedGenerator(torch.Generator):
+    __name__ = "generator"  # how a report shows it
+
+
+def on_a_copy(attempt: Attempt, logits: Tensor, *args: Any) -> Any:
+    """The result of the attempt, which must leave its logits as they are."""
+    given = logits.clone()
+    result = attempt(given, *args)
+    if not torch.equal(given, logits):
+        attempt.expect(given, logits, what="afterwards the caller's logits", hint="Change a copy.")
+    return result
+
+
+def expect_kept(
+    attempt: Attempt,
+    logits: Tensor,
+    setting: float,
+    kept: list[int],
+    hint: str,
+    slips: Mapping[str, list[int]] | None = None,
+) -> None:
+    """A filter must keep these ids. `slips` maps advice to the ids that a known mistake keeps."""
+
+    def only(ids: list[int], others: float = -math.inf) -> Tensor:
+        return torch.where(torch.isin(torch.arange(len(logits)), torch.tensor(ids)), logits, others)
+
+    want = only(kept)
+    attempt.expect(
+        on_a_copy(attempt, logits, setting),
+        want,
+        slips={
+            "A logit of 0 can still be drawn. Give a dropped token -math.inf.": only(kept, 0),
+            "Those are sorted. Every logit must stay at its id.": want.sort(descending=True).values,
+            "Return logits, not a mask.": want.isfinite(),
+            "Return logits, not probabilities.": want.softmax(-1),
+            "Leave the logits that stay as they were.": want.log_softmax(-1),
+            "Those are log-probabilities. Keep the logits.": want - logits.logsumexp(-1),
+            **{advice: only(ids) for advice, ids in (slips or {}).items()},
+        },
+        hint=hint,
+    )
+
+
+@check.exercise
+def top_k_filter(attempt: Attempt) -> None:
+    expect_kept(
+        attempt,
+        torch.tensor([2.0, 4.0, 1.0, 3.0]),
+        2,
+        [1, 3],
+        "The two best logits, 4 and 3, stay where they are. The others become -math.inf.",
+        {"The k-th best token stays too.": [1], "Those are the tokens to drop.": [0, 2]},
+    )
+    logits = torch.tensor([-3.0, 0.5, -math.inf, -1.0, 7.0, -2.0, -6.0])
+    for k, kept, hint in (
+        (1, [4], "With k = 1, only the best token stays."),
+        (4, [1, 3, 4, 5], "A negative logit stays too, if it is among the k best."),
+        (7, list(range(7)), "With k = V nothing changes, and a logit of -inf stays -inf."),
+        (50, list(range(7)), "If k is above V, every token stays."),
+    ):
+        expect_kept(attempt, logits, k, kept, hint)
+
+
+@check.exercise
+def top_p_filter(attempt: Attempt) -> None:
+    logits, told = torch.tensor(PROBS).log(), f"The probabilities are {PROBS}."
+    expect_kept(
+        attempt,
+        logits,
+        0.7,
+        [1, 3],
+        f"{told} The best, 0.5, is short of 0.7, and 0.5 + 0.3 reaches it.",
+        {
+            f"{told} The token that takes the sum past p stays too.": [1],
+            f"{told} Add them up from the best one down, not in the order of the ids.": [0, 1, 2],
+            "Those are the ranks that stay. Turn them back into ids with the sort's order.": [0, 1],
+            "The mask was sorted back wrongly. The way back is a scatter, not a gather.": [0, 2],
+        },
+    )
+    expect_kept(attempt, logits + 5, 0.9, [0, 1, 3], f"{told} Get them with a softmax.")
+    expect_kept(attempt, logits, 0.01, [1], "However small p is, the best token stays.")
+    expect_kept(attempt, logits, 1.0, [0, 1, 2, 3], "With p = 1, every token stays.")
+    probs = [0.06, 0.0, 0.25, 0.04, 0.4, 0.1, 0.15]
+    expect_kept(
+        attempt,
+        torch.tensor(probs).log() - 2,
+        0.75,
+        [2, 4, 6],
+        f"The probabilities are {probs}, and 0.4 + 0.25 + 0.15 is the first sum to reach 0.75.",
+    )
+
+
+@check.exercise
+def pick_token(attempt: Attempt) -> None:
+    def draws(count: int, logits: Tensor, *settings: float | None) -> list[int]:
+        generator = NamedGenerator()
+        generator.manual_seed(1)
+        tokens = [on_a_copy(attempt, logits, *settings, generator) for _ in range(count)]
+        attempt.require(
+            all(type(token) is int for token in tokens),
+            f"it should return a Python int, but it returns {tokens[0]!r}. Use int(...).",
+        )
+        return tokens
+
+    for filters in ((None, None), (2, 0.9)):
+        for token in draws(10, torch.tensor([2.0, 1.0, 2.5]), 0.0, *filters):
+            attempt.expect(token, 2, hint="At a temperature of 0, take the best token's id.")
+
+    logits = torch.tensor(PROBS).log() + 3
+    tokens = draws(30, logits, 1.0, None, None)
+    attempt.require(
+        tokens == draws(30, logits, 1.0, None, None),
+        "two generators with the same seed gave different tokens. Take all the randomness from "
+        "the one that you are given, with generator=generator.",
+    )
+    attempt.require(
+        len(set(tokens)) > 1,
+        f"30 draws with one generator all gave token {tokens[0]}. Draw with the generator as it "
+        "is, and do not seed it again: it has to move on from one call to the next.",
+    )
+
+    probs = torch.tensor([0.25, 0.1, 0.65])
+    tokens = draws(500, 2 * probs.log() + 3, 2.0, None, None)
+    attempt.expect(
+        [tokens.count(token) / 500 for token in range(3)],
+        [0.25, 0.1, 0.65],
+        what="over 500 draws, the shares of the three tokens, give or take 0.09,",
+        hint="Divide the logits by the temperature, take the softmax, and draw from that.",
+        tolerance=0.09,
+    )
+
+    for temperature, top_k, top_p, possible, hint in (
+        (1.0, 2, None, [1, 3], "Top-k leaves the best two, and the result is an id, not a rank."),
+        (1.0, None, 0.7, [1, 3], "Top-p leaves 0.5 and 0.3, and the result is an id, not a rank."),
+        (1.0, 2, 0.99, [1, 3], "When both filters are set, both apply."),
+        (1.0, 2, 0.6, [1], "Top-k comes first and lifts 0.5 to 0.625. Then top-p needs no more."),
+        (0.5, None, 0.6, [1], "The temperature comes before top-p, and lifts 0.5 to 0.68."),
+    ):
+        attempt.expect(
+            sorted(set(draws(50, logits, temperature, top_k, top_p))),
+            possible,
+            what="the list of the ids that come up in 50 draws",
+            hint=f"At first the probabilities are {PROBS}. {hint}",
+        )
+
+
+@check.exercise
+def sample_rows(attempt: Attempt) -> None:
+    def run(
+        seeds: list[int], prompt: tuple[int, ...] = (4, 17, 9, 2), limit: int = 10, **settings: Any
+    ) -> Rows:
+        cache = NamedCache(len(prompt) + limit)
+        answers, model = run_loop(
+            attempt, len(seeds), list(prompt), limit, seeds, cache, **settings
+        )
+        attempt.require(
+            all(len(answer) == limit for answer in answers),
+            f"each row should hold its {limit} new ids, without the prompt, but it gives {answers}",
+        )
+        require_calls(attempt, model, [list(prompt)] * len(seeds), answers)
+        attempt.require(
+            all(call.cache is cache for call in model.calls),
+            "pass the cache that you are given to every call of the model.",
+        )
+        return answers
+
+    attempt.expect(
+        run([0, 1], (2, 19, 7), 3, temperature=0.0),
+        minimal.generate(ToyModel(), [[2, 19, 7]] * 2, 3),
+        hint="At a temperature of 0 every row is greedy. Pass the settings on to pick each token.",
+    )
+    run([3, 4], limit=1)
+    require_sampling(attempt, run, [4, 17, 9, 2])
+
+
+@check.exercise
+def penalise_repeats(attempt: Attempt) -> None:
+    logits = torch.tensor([4.0, -4.0, 3.0, -1.0])
+    attempt.expect(
+        on_a_copy(attempt, logits, torch.tensor([0, 1]), 2.0),
+        torch.tensor([2.0, -8.0, 3.0, -1.0]),
+        slips={
+            advice: torch.tensor(slip)
+            for advice, slip in {
+                "Dividing makes a negative logit more likely. Multiply it.": [2.0, -2, 3, -1],
+                "Multiplying makes a positive logit more likely. Divide it.": [8.0, -8, 3, -1],
+                "This penalty divides or multiplies. It does not subtract.": [2.0, -6, 3, -1],
+                "Only the ids in `seen` change.": [2.0, -8, 1.5, -2],
+            }.items()
+        },
+        hint="For each id in `seen`, divide a positive logit and multiply a negative one.",
+    )
+    logits = torch.tensor([-2.0, 0.0, 6.0, 1.0, 9.0, -5.0])
+    for seen, want, hint in (
+        ([4, 0, 1], [-3.0, 0, 6, 1, 6, -5], "`seen` holds ids, in any order."),
+        ([4, 0, 4, 2, 0], [-3.0, 0, 4, 1, 6, -5], "Penalise an id once, however often it is seen."),
+        ([], logits.tolist(), "If nothing has been seen, nothing changes."),
+    ):
+        result = on_a_copy(attempt, logits, torch.tensor(seen, dtype=torch.long), 1.5)
+        attempt.expect(result, torch.tensor(want), hint=hint)
+
+
+@check.exercise
+def min_p_from_logits(attempt: Attempt) -> None:
+    def run(logits: Tensor, min_p: float) -> Any:
+        with attempt.without("softmax", "log_softmax", "exp"):
+            return attempt(logits, min_p)
+
+    logits = torch.tensor([0.05, 0.6, 0.25, 0.1]).log()
+    kept = torch.tensor([False, True, True, False])
+    attempt.expect(
+        run(logits.clone(), 0.2),
+        kept,
+        slips={"True should mark the tokens that stay.": ~kept},
+        hint="The probabilities are 0.05, 0.6, 0.25 and 0.1, so the bar is 0.2 * 0.6 = 0.12.",
+    )
+    attempt.expect(
+        run(logits - 50, 0.2),
+        kept,
+        hint="Logits need not be log-probabilities. Only the distance from the best one counts.",
+    )
+    attempt.expect(
+        run(torch.tensor([1.0, 3.0, 2.0]), 1.0),
+        torch.tensor([False, True, False]),
+        hint="A token that is exactly on the bar stays, or min_p = 1 would leave nothing.",
+    )
+    attempt.expect(
+        run(torch.tensor([[9.0, 8.0, 0.0], [-3.0, 0.0, 1.0]]), 0.2),
+        torch.tensor([[True, True, False], [False, True, True]]),
+        hint="Each row has its own best logit: use dim=-1 and keepdim=True.",
+    )
+
+
+@check.exercise
+def draw_top_k(attempt: Attempt) -> None:
+    logits, draws = torch.tensor([0.1, 0.05, 0.6, 0.25]).log() + 3, 300
+    for k, best in ((2, [2, 3]), (10, [0, 1, 2, 3])):
+        tokens = [int(attempt(logits.clone(), k, noise_key(n))) for n in range(draws)]
+        attempt.require(
+            set(tokens) <= set(best),
+            f"only the ids {best} may be drawn, but {draws} keys gave {sorted(set(tokens))}.\n"
+            "Keep the k best, and turn the winner's place among them back into its id.",
+        )
+        shares = [tokens.count(token) / draws for token in best]
+        attempt.expect(
+            shares,
+            [round(p, 2) for p in logits[best].softmax(-1).tolist()],
+            what=f"over {draws} keys, the shares of the ids {best}",
+            hint="Race with the softmax of the kept logits, and with the key that you are given.",
+            tolerance=0.1,
+        )
+        attempt.require(
+            tokens[:20] == [int(attempt(logits.clone(), k, noise_key(n))) for n in range(20)],
+            "the same key gave different tokens. Take all the randomness from the key.",
+        )
+        ids, probs = torch.tensor(best), logits[best].softmax(-1)
+        attempt.require(
+            tokens[:50] == [best[draw(ids, probs, noise_key(n))] for n in range(50)],
+            "the shares are right, but a key does not give the token that the full race would.\n"
+            "A token's noise depends on its id, so give `draw` the ids and not their ranks.",
+        )
+
+
+@check.exercise
+def ban_repeats(attempt: Attempt) -> None:
+    for ids, n, banned, hint in (
+        ([1, 2, 3, 1, 2], 3, [3], "The text ends with 1, 2, and last time 3 came next."),
+        ([1, 2, 1, 4, 0, 1], 2, [2, 4], "Ban what followed every earlier match, not just one."),
+        ([0, 2, 3, 1, 2], 3, [], "All of the last n - 1 ids have to match."),
+        ([4, 4, 4], 3, [4], "A match may overlap the end of the text."),
+        ([1], 3, [], "A text that is shorter than n has no run to repeat."),
+        ([3, 0], 1, [0, 3], "With n = 1, every id in the text is banned. Beware of ids[-0:]."),
+    ):
+        logits = torch.arange(5.0)
+        want = logits.clone()
+        want[banned] = -math.inf
+        attempt.expect(attempt(logits, list(ids), n), want, hint=hint)
+        attempt.expect(
+            logits, torch.arange(5.0), what="afterwards the caller's logits", hint="Change a copy."
+        )

@@ -1,0 +1,87 @@
+"""Say where in the reader's own code something went wrong, without a traceback through PyTorch."""
+
+import ast
+import re
+import tokenize
+import traceback
+from pathlib import Path
+
+Line = tuple[Path, int]
+
+# These would do the project for the reader.
+NOT_ALLOWED = ("transformers", "tutorial_code", "classroom")
+SIGNATURES = (
+    "The two functions are load_model(folder) and generate(model, prompts, max_new_tokens, *, "
+    "stop_ids=(), temperature=0.0, top_k=None, top_p=None, seeds=None)."
+)
+
+
+def source(file: Path) -> str:
+    try:
+        with tokenize.open(file) as text:
+            return text.read()
+    except (OSError, SyntaxError, UnicodeError):
+        return ""
+
+
+def quote(file: Path, number: int) -> str:
+    code = "".join(source(file).split("\n")[number - 1 : number]).strip()
+    return f"    {file.name}, line {number}: {code[:200]}"
+
+
+def trail(lines: list[Line]) -> list[str]:
+    """The last few different lines on the way to the trouble."""
+    quoted = [quote(*line) for line in list(dict.fromkeys(lines))[-4:]]
+    heading = "It happened in the last of these lines:" if len(quoted) > 1 else "It happened here:"
+    return [heading, *quoted] if quoted else []
+
+
+def explain_error(error: BaseException, path: Path) -> list[str]:
+    """The lines of a message about what the file at `path`, or one beside it, raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [(Path(frame.filename), frame.lineno or 1) for frame in frames]
+    lines = [line for line in lines if line[0].parent == path.parent]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        where = [(Path(error.filename), error.lineno)]
+        return [f"Python found a syntax error: {error.msg.rstrip('.')}.", *trail(where)]
+    package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    if package in NOT_ALLOWED:
+        what = (
+            f"Your code imports {package}, but the project is to do that work yourself, with "
+            "torch, safetensors, numpy and the standard library. An import for your own "
+            'experiments can go under `if __name__ == "__main__":`, which the judge does not run.'
+        )
+    elif isinstance(error, SystemExit):
+        what = "Your code ended the program instead of returning."
+    elif isinstance(error, EOFError):
+        what = "Your code waited for input, and the judge has none to give."
+    else:
+        what = f"That raised {type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
+    if "BFloat16" in str(error):
+        what += "\nThe weights are stored in bfloat16. Convert them with .float() as you load them."
+    # With no line of the reader's in the traceback, the arguments did not fit the function.
+    return [what, *(trail(lines) or [SIGNATURES])]
+
+
+def lines_in_dump(dump: str, path: Path) -> list[Line]:
+    """The reader's lines in what faulthandler wrote, the outermost first."""
+    # faulthandler writes only ASCII, so the names are looked up as it would spell them.
+    files = {
+        str(file).encode("ascii", "backslashreplace").decode(): file
+        for file in [path, *path.parent.glob("*.py")]
+    }
+    found = re.findall(r'File "(.*)", line (\d+)', dump)
+    return [(files[name], int(number)) for name, number in reversed(found) if name in files]
+
+
+def enclosing_while(lines: list[Line]) -> list[Line]:
+    """The innermost `while` around these lines, which says more than where it was cut short."""
+    for file, number in reversed(lines):
+        try:
+            loops = [node for node in ast.walk(ast.parse(source(file))) if type(node) is ast.While]
+        except SyntaxError:  # The reader has edited the file in the meantime.
+            continue
+        around = [loop.lineno for loop in loops if loop.lineno <= number <= (loop.end_lineno or 0)]
+        if around:
+            return [(file, max(around))]
+    return lines

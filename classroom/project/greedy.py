@@ -1,0 +1,123 @@
+"""The two questions about a greedy call: is the result right, and was the work needed?"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tutorial_code import minimal
+
+from .answer import Answer, Rows
+from .failure import CACHE, LOOP, PADDING, SHRINKING
+from .reference import right_logits, were_computed
+from .watching import Work
+
+
+class Difference(NamedTuple):
+    row: int
+    step: int  # how many of the row's new ids were right before it
+    sentence: str
+
+
+def first_wrong(expected: list[int], got: list[int]) -> int:
+    pairs = enumerate(zip(expected, got, strict=False))
+    return next((step for step, (a, b) in pairs if a != b), min(len(expected), len(got)))
+
+
+def compare_ids(expected: Rows, got: Rows) -> list[Difference]:
+    return [
+        Difference(row, first_wrong(a, b), f"Row {row} should be {a},\nbut it is {b}.")
+        for row, (a, b) in enumerate(zip(expected, got, strict=True))
+        if a != b
+    ]
+
+
+class Greedy:
+    """One watched greedy call, and the rows in which it differs from minimal.py."""
+
+    def __init__(self, answer: Answer, prompts: Rows, max_new_tokens: int, **options: Any) -> None:
+        self.answer, self.prompts = answer, prompts
+        self.max_new_tokens, self.options = max_new_tokens, options
+        model = minimal.load_model(answer.folder)
+        self.expected = minimal.generate(model, prompts, max_new_tokens, **options)
+        self.got, self.work, self.wrong = self.attempt()
+        if self.wrong:
+            # Before anything else is blamed: is it right on a model that has never been used?
+            answer.load(answer.checkpoint)
+            if not self.attempt()[2]:
+                raise answer.fail(
+                    self.wrong[0].sentence,
+                    "The same call is right on a model that has just been loaded, so something is "
+                    "left over from an earlier call. Start each call with an empty cache.",
+                    chapter=CACHE,
+                )
+
+    def attempt(self) -> tuple[Rows, Work, list[Difference]]:
+        got, work = self.answer.watch(self.prompts, self.max_new_tokens, **self.options)
+        if not work.logits or not work.mlps:
+            raise self.answer.fail(
+                "The judge expected the model's matrix products, but did not see them. It watches "
+                "those that PyTorch does in the calling thread, so multiply the weights as "
+                "tensors, with @, F.linear or einsum."
+            )
+        return got, work, compare_ids(self.expected, got) or self.compare_logits(work)
+
+    def compare_logits(self, work: Work) -> list[Difference]:
+        """A model can be a little wrong and still pick the right ids."""
+        wrong = []
+        for row, (prompt, new) in enumerate(zip(self.prompts, self.expected, strict=True)):
+            for step, logits in enumerate(right_logits(self.answer.folder, prompt, new)):
+                if not were_computed(logits, work.logits):
+                    seen = torch.stack(work.logits)
+                    nearest = seen[(seen - logits).abs().nan_to_num(1e9).sum(-1).argmin()]
+                    token = int((nearest - logits).abs().argmax())
+                    sentence = (
+                        f"Row {row} has the right ids, but the wrong logits. For its new token "
+                        f"number {step + 1}, the logit of id {token} should be "
+                        f"{logits[token]:.3f}, but it is {nearest[token]:.3f}."
+                    )
+                    wrong.append(Difference(row, step, sentence))
+                    break
+        return wrong
+
+    def saw_nan(self) -> bool:
+        return any(logits.isnan().any() for logits in self.work.logits)
+
+    def expect_no_waste(self) -> None:
+        """Fail unless each decode step took one pass, and one token for each unfinished row."""
+        # Taking away a call for one token leaves the decode steps, however the prefill is done.
+        call = self.answer.call
+        prefill = self.answer.watch(self.prompts, 1)[1]
+        self.answer.call = call
+        passes, tokens = self.work.passes - prefill.passes, self.work.tokens - prefill.tokens
+        B, steps = len(self.prompts), max(map(len, self.expected)) - 1
+        needed = sum(len(new) - 1 for new in self.expected)
+        # One more pass after a row's last token is needless, but not wrong.
+        too_many_passes, too_many_tokens = passes > steps + 1, tokens > needed + B
+        counts = (
+            f"The ids are right. After the prefill, {needed} tokens had to go through the model in "
+            f"{steps} decode steps, but your code did the work of {tokens:.0f} tokens in "
+            f"{passes:.0f} passes."
+        )
+        if too_many_passes and B > 1 and tokens < 2 * passes:
+            hint = (
+                "It takes the rows one at a time. A decode step should be one pass through the "
+                "model for all the rows together."
+            )
+            raise self.answer.fail(counts, hint, chapter=PADDING)
+        if too_many_passes and "stop_ids" in self.options and passes >= self.max_new_tokens - 1:
+            raise self.answer.fail(counts, "End the loop as soon as the last row has finished.")
+        if too_many_tokens and "stop_ids" in self.options:
+            hint = (
+                "A finished row has to leave the batch and the cache, and the others should go on "
+                "with the keys and values that they have."
+            )
+            raise self.answer.fail(counts, hint, chapter=SHRINKING)
+        if too_many_tokens:
+            hint = (
+                "It computes earlier tokens again. Keep every layer's keys and values in a cache, "
+                "and give the model only the newest token at each decode step."
+            )
+            raise self.answer.fail(counts, hint, chapter=CACHE)
+        if too_many_passes:
+            hint = "A decode step should be one pass through the model for the whole batch."
+            raise self.answer.fail(counts, hint, chapter=PADDING if B > 1 else LOOP)
