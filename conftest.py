@@ -18,7 +18,7 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(workers))))
 
 # Without this, an assertion that fails in one of the tests' helpers does not show its values.
-pytest.register_assert_rewrite("recorded", "tiny", "tests.browsing", "tests.clones")
+pytest.register_assert_rewrite("recorded", "tiny", "tests.book.browsing", "tests.course.clones")
 
 
 def pytest_configure(config):

@@ -50,8 +50,8 @@ def topic(chapter):
 
 
 def right_answers(chapter):
-    """The source of each answer in tests/right_answers, by its name."""
-    path = ROOT / "tests/right_answers" / f"{topic(chapter)}.py"
+    """The source of each answer in tests/course/right_answers, by its name."""
+    path = ROOT / "tests/course/right_answers" / f"{topic(chapter)}.py"
     nodes = ast.parse(path.read_text(encoding="utf-8")).body
     # A kernel cannot import inside itself, so each answer also gets the file's `from` lines.
     imports = "".join(f"{ast.unparse(n)}\n" for n in nodes if isinstance(n, ast.ImportFrom))

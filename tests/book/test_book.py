@@ -11,8 +11,8 @@ from book import BookError
 from book.formulas import mathml
 from book.prose import translate
 from book.search import POINTER
+from tests.book.sample_book import AWKWARD_SHOWN, PRINTED, build, write_sample
 from tests.chapters import NOTEBOOKS, ROOT, code_cells, each_notebook, in_reading_order, outputs
-from tests.sample_book import AWKWARD_SHOWN, PRINTED, build, write_sample
 
 
 def parse(path):

@@ -12,12 +12,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from tests.browsing import PHONE
-from tests.browsing import browser as browser
-from tests.browsing import page as page
-from tests.browsing import site as site
+from tests.book.browsing import PHONE
+from tests.book.browsing import browser as browser
+from tests.book.browsing import page as page
+from tests.book.browsing import site as site
+from tests.book.sample_book import build, write_sample
 from tests.chapters import CHAPTERS, NOTEBOOKS, ROOT
-from tests.sample_book import build, write_sample
 
 pytestmark = pytest.mark.extra
 

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from tests.browsing import browser as browser
-from tests.browsing import watch
+from tests.book.browsing import browser as browser
+from tests.book.browsing import watch
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import pytest
 from playwright.sync_api import expect
 
 from book.widget import widget_markup
-from tests.browsing import PHONE
-from tests.browsing import browser as browser
-from tests.browsing import page as page
-from tests.browsing import site as site
+from tests.book.browsing import PHONE
+from tests.book.browsing import browser as browser
+from tests.book.browsing import page as page
+from tests.book.browsing import site as site
 from tests.chapters import ROOT, code_cells, each_chapter
 
 pytestmark = pytest.mark.extra

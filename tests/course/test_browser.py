@@ -18,10 +18,10 @@ from playwright.sync_api import expect
 import run
 from classroom.execute import METADATA
 from classroom.toolkit.labels import cjk_fonts
-from tests.browsing import DESKTOP, PATIENCE
-from tests.browsing import browser as browser
+from tests.book.browsing import DESKTOP, PATIENCE
+from tests.book.browsing import browser as browser
+from tests.book.sample_book import AWKWARD, AWKWARD_SHOWN
 from tests.chapters import CHAPTERS, ROOT, code_cells, tags, widget_cells
-from tests.sample_book import AWKWARD, AWKWARD_SHOWN
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 # Just after a page has loaded, there is no app yet.

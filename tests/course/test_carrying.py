@@ -10,7 +10,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 from classroom.carrying import carry_over
 from classroom.notebook_files import chapter_for_reader
 from classroom.origin import note_origin
-from tests.clones import cell_with
+from tests.course.clones import cell_with
 
 CHAPTER = note_origin(chapter_for_reader(Path("02_sampling.ipynb")))
 STUB = cell_with(CHAPTER, "def my_top_k_filter")

@@ -15,7 +15,15 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 from classroom.copies import _find, follow_course
 from classroom.notebook_files import NO_CONTROLS
 from tests.chapters import ROOT
-from tests.clones import cell_with, classroom, commit_course, editing, git, sources, working_in
+from tests.course.clones import (
+    cell_with,
+    classroom,
+    commit_course,
+    editing,
+    git,
+    sources,
+    working_in,
+)
 
 CHAPTER = "00_the_loop.ipynb"
 ANSWER = "def my_greedy(model, prompt_ids, max_new_tokens):\n    return 🦒(\n\n\ncheck(my_greedy)"

@@ -40,7 +40,7 @@ def checks(chapter):
 
 
 def wrong_answers(chapter):
-    names = runpy.run_path(str(ROOT / "tests" / "wrong_answers" / f"{topic(chapter)}.py"))
+    names = runpy.run_path(str(ROOT / "tests/course/wrong_answers" / f"{topic(chapter)}.py"))
     return {name: value for name, value in names.items() if re.fullmatch(r"[^_]\w*__\w+", name)}
 
 

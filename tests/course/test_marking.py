@@ -14,7 +14,7 @@ from nbformat.v4 import new_code_cell
 from classroom.__main__ import main
 from classroom.marking import mark
 from tests.chapters import NOTEBOOKS, ROOT, code_cells, each_chapter, right_answers, tags
-from tests.clones import cell_with, editing
+from tests.course.clones import cell_with, editing
 
 LOOP = ROOT / "notebooks/00_the_loop.ipynb"
 RIGHT = right_answers(LOOP)

@@ -21,7 +21,7 @@ from tests.chapters import (
     tags,
     widget_cells,
 )
-from tests.library_cells import HEADING, differences
+from tests.course.library_cells import HEADING, differences
 
 TAGS = {"library", "exercise", "solution", "choice", "figure", "widget", "widget-needs"}
 MACHINE_PATH = re.compile(r"(?<![\w.:/-])/(home|Users|root|tmp|work|opt|usr|var)/|\b[A-Z]:\\\\")

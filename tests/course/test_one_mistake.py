@@ -12,8 +12,8 @@ from classroom import lab
 from classroom.handout import SEALED
 from classroom.sealed import seal
 from tests.chapters import ROOT, read, right_answers
-from tests.clones import cell_with
-from tests.slips import FORMS, answered, not_right, with_definitions
+from tests.course.clones import cell_with
+from tests.course.slips import FORMS, answered, not_right, with_definitions
 
 CHAPTER = ROOT / "notebooks/03_padding_bug.ipynb"
 NAME = "my_positions_from_mask"

@@ -21,7 +21,7 @@ from tutorial_code import minimal
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = Path(minimal.__file__).read_text(encoding="utf-8")
-OTHER_STYLE = (ROOT / "tests/project_answers/modules.py").read_text(encoding="utf-8")
+OTHER_STYLE = (ROOT / "tests/course/project_answers/modules.py").read_text(encoding="utf-8")
 LOGITS, CACHE, SAMPLING, PADDING, SHRINKING, SMOLLM2 = NAMES = [stage.name for stage in STAGES]
 
 

@@ -67,7 +67,7 @@ def test_right_answers_drive_the_chapter_and_any_cell_can_run_again(chapter):
 
 def test_the_projects_notebook_judges_the_readers_file(tmp_path):
     (tmp_path / "notebooks").mkdir()
-    shutil.copy(ROOT / "tests/project_answers/modules.py", tmp_path / "mine.py")
+    shutil.copy(ROOT / "tests/course/project_answers/modules.py", tmp_path / "mine.py")
     notebook = new_notebook(cells=[new_code_cell(cell.source) for cell in code_cells(PROJECT)])
     execute(notebook, tmp_path / "notebooks")
     assert "mine.py passes every stage." in "".join(map(shown, notebook.cells))

@@ -5,9 +5,9 @@ from functools import reduce
 from classroom.answers import stubs
 from classroom.exercises.checking import OWNER, courses_name
 from tests.chapters import each_chapter, read
-from tests.clones import cell_with
+from tests.course.clones import cell_with
+from tests.course.slips import FORMS, answered, not_right, with_definitions
 from tests.course.test_exercises import checks
-from tests.slips import FORMS, answered, not_right, with_definitions
 from tests.slow.test_answered_chapters import KERNELS
 
 EVERY_FORM_AT_ONCE = reduce(str.format, FORMS)

@@ -9,7 +9,7 @@ import pytest
 
 from classroom.marking import mark
 from tests.chapters import ROOT, tags
-from tests.clones import commit_course, editing, git, sources
+from tests.course.clones import commit_course, editing, git, sources
 from tests.course.test_exercises import namespace_after
 
 RELEASE = "8d0571b"

@@ -9,8 +9,8 @@ from urllib.request import url2pathname
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.book.sample_book import build
 from tests.chapters import ROOT
-from tests.sample_book import build
 
 PATIENCE = 120_000  # milliseconds; used up only when something is wrong
 PHONE = {"width": 360, "height": 740}
