@@ -7,7 +7,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tutorial_code import minimal_engine
-from tutorial_code.engine.pages import pages_needed
 from tutorial_code.minimal_engine import Pool
 
 from . import briefly
@@ -152,7 +151,7 @@ def decode(attempt: Attempt) -> None:
 
 
 class SmallPool:
-    """A `Pool` with two layers of random keys and one row in it. Saved chapters call `extend`."""
+    """A `Pool` with two layers of random keys and one row in it."""
 
     def __init__(self, table: list[int]) -> None:
         self.page_size = 4
@@ -163,7 +162,8 @@ class SmallPool:
         return f"Pool(page_size={self.page_size}, users={self.users})"
 
     def extend(self, table: list[int], tokens: int) -> bool:
-        while len(table) < pages_needed(tokens, self.page_size):
+        """An answer to the first release's `fork` calls this as a method, and is still right."""
+        while len(table) * self.page_size < tokens:
             table.append(self.users.index(0))
             self.users[table[-1]] = 1
         return True
@@ -172,29 +172,6 @@ class SmallPool:
         """A copy of a row's keys and values, from every layer."""
         stores = [store for pair in self.stores.values() for store in pair]
         return torch.stack([store[table].flatten(0, 1)[:tokens] for store in stores])
-
-
-@check.exercise
-def steps_needed(attempt: Attempt) -> None:
-    attempt.expect(
-        attempt([5, 1, 2, 1], seats=2),
-        5,
-        slips={
-            "The third request need not wait for the first. It takes the first seat to come free, "
-            "whichever that is.": 7,
-            "That is one seat's work. The seats all run in the same step.": 9,
-        },
-    )
-    attempt.expect(
-        attempt([1, 1, 6], seats=2),
-        7,
-        slips={
-            "A request cannot be split between seats: it gets one token a step.": 4,
-            "Keep the order of the queue: the long request has to wait for a seat.": 6,
-        },
-    )
-    attempt.expect(attempt([3, 2], seats=4), 3, hint="Spare seats just stay empty.")
-    attempt.expect(attempt([2, 4, 3, 3, 1, 5], seats=3), 9)
 
 
 @check.exercise

@@ -241,26 +241,6 @@ def generate_batch(attempt: Attempt) -> None:
 
 
 @check.exercise
-def last_real_logits(attempt: Attempt) -> None:
-    logits = torch.arange(16.0).view(2, 4, 2)
-    for mask, columns in (
-        (flags([[1, 1, 0, 0], [1, 1, 1, 1]]), [1, 3]),
-        (flags([[0, 0, 1, 1], [0, 1, 1, 1]]), [3, 3]),
-        (flags([[1, 0, 1, 0], [0, 1, 0, 0]]), [2, 1]),
-    ):
-        by_count = logits[[0, 1], mask.sum(-1) - 1]
-        attempt.expect(
-            attempt(logits.clone(), mask.clone()),
-            logits[[0, 1], columns],
-            slips={
-                "That is the last column, which may hold a pad.": logits[:, -1],
-                "Counting real tokens finds the column only if no pad comes before it.": by_count,
-            },
-            hint="Find one column for each row, then index with [torch.arange(B), columns].",
-        )
-
-
-@check.exercise
 def continue_batch(attempt: Attempt) -> None:
     prefix = [[0, 0, 1], [1, 1, 1]]
     for suffix, positions, slips in (
@@ -304,26 +284,3 @@ def continue_batch(attempt: Attempt) -> None:
             slips={advice: torch.tensor(slip) for advice, slip in slips.items()},
             hint="A real token's position is the number of real tokens before it. A pad's is 0.",
         )
-
-
-@check.exercise
-def who_sees_whom(attempt: Attempt) -> None:
-    attempt.expect(
-        attempt(flags([1, 1, 1]), window=2),
-        flags([[1, 0, 0], [1, 1, 0], [0, 1, 1]]),
-        slips={
-            "The window includes the token itself.": flags([[1, 0, 0], [1, 1, 0], [1, 1, 1]]),
-            "A token must not see later ones.": flags([[1, 1, 1], [1, 1, 1], [0, 1, 1]]),
-            "Queries go down and keys go across.": flags([[1, 1, 0], [0, 1, 1], [0, 0, 1]]),
-        },
-    )
-    attempt.expect(
-        attempt(flags([0, 1, 1]), window=3),
-        flags([[0, 0, 0], [0, 1, 0], [0, 1, 1]]),
-        hint="A pad's row and its column should both be false.",
-    )
-    attempt.expect(
-        attempt(flags([1, 0, 1, 1]), window=2),
-        flags([[1, 0, 0, 0], [0, 0, 0, 0], [1, 0, 1, 0], [0, 0, 1, 1]]),
-        hint="A pad must not use up the window. Measure distances in positions, not in columns.",
-    )

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tutorial_code import minimal
-from tutorial_code.sampling import draw, noise_key
 
 from .batch_loops import NamedCache, Rows, require_calls, require_sampling, run_loop
 from .checking import Attempt, Checks
@@ -250,52 +249,3 @@ def min_p_from_logits(attempt: Attempt) -> None:
         torch.tensor([[True, True, False], [False, True, True]]),
         hint="Each row has its own best logit: use dim=-1 and keepdim=True.",
     )
-
-
-@check.exercise
-def draw_top_k(attempt: Attempt) -> None:
-    logits, draws = torch.tensor([0.1, 0.05, 0.6, 0.25]).log() + 3, 300
-    for k, best in ((2, [2, 3]), (10, [0, 1, 2, 3])):
-        tokens = [int(attempt(logits.clone(), k, noise_key(n))) for n in range(draws)]
-        attempt.require(
-            set(tokens) <= set(best),
-            f"only the ids {best} may be drawn, but {draws} keys gave {sorted(set(tokens))}.\n"
-            "Keep the k best, and turn the winner's place among them back into its id.",
-        )
-        shares = [tokens.count(token) / draws for token in best]
-        attempt.expect(
-            shares,
-            [round(p, 2) for p in logits[best].softmax(-1).tolist()],
-            what=f"over {draws} keys, the shares of the ids {best}",
-            hint="Race with the softmax of the kept logits, and with the key that you are given.",
-            tolerance=0.1,
-        )
-        attempt.require(
-            tokens[:20] == [int(attempt(logits.clone(), k, noise_key(n))) for n in range(20)],
-            "the same key gave different tokens. Take all the randomness from the key.",
-        )
-        ids, probs = torch.tensor(best), logits[best].softmax(-1)
-        attempt.require(
-            tokens[:50] == [best[draw(ids, probs, noise_key(n))] for n in range(50)],
-            "the shares are right, but a key does not give the token that the full race would.\n"
-            "A token's noise depends on its id, so give `draw` the ids and not their ranks.",
-        )
-
-
-@check.exercise
-def ban_repeats(attempt: Attempt) -> None:
-    for ids, n, banned, hint in (
-        ([1, 2, 3, 1, 2], 3, [3], "The text ends with 1, 2, and last time 3 came next."),
-        ([1, 2, 1, 4, 0, 1], 2, [2, 4], "Ban what followed every earlier match, not just one."),
-        ([0, 2, 3, 1, 2], 3, [], "All of the last n - 1 ids have to match."),
-        ([4, 4, 4], 3, [4], "A match may overlap the end of the text."),
-        ([1], 3, [], "A text that is shorter than n has no run to repeat."),
-        ([3, 0], 1, [0, 3], "With n = 1, every id in the text is banned. Beware of ids[-0:]."),
-    ):
-        logits = torch.arange(5.0)
-        want = logits.clone()
-        want[banned] = -math.inf
-        attempt.expect(attempt(logits, list(ids), n), want, hint=hint)
-        attempt.expect(
-            logits, torch.arange(5.0), what="afterwards the caller's logits", hint="Change a copy."
-        )

@@ -148,26 +148,3 @@ def stack_linears(attempt: Attempt) -> None:
             [len(layer.weight) for layer in layers] == [2, 1],
             "it changes the layers that it was given. Make a new nn.Linear.",
         )
-
-
-@check.exercise
-def round_trip(attempt: Attempt) -> None:
-    attempt.expect(
-        attempt(torch.tensor([[1.0, 1.9, 3.2, 4.0]]), bits=2),
-        torch.tensor([[1.0, 2.0, 3.0, 4.0]]),
-        slips={
-            "Four marks have three steps between them.": torch.tensor([[1.0, 1.75, 3.25, 4.0]]),
-            "Round to the nearest mark, not down.": torch.tensor([[1.0, 1.0, 3.0, 4.0]]),
-            "Those are the codes. Restore the weights.": torch.tensor([[0.0, 1.0, 2.0, 3.0]]),
-        },
-    )
-    attempt.expect(
-        attempt(torch.tensor([[0.0, 0.2, 1.0], [-50.0, 20.0, 50.0]]), bits=1),
-        torch.tensor([[0.0, 0.0, 1.0], [-50.0, 50.0, 50.0]]),
-        hint="Each group has its own lowest and highest value: use dim=-1 and keepdim=True.",
-    )
-    attempt.expect(
-        attempt(torch.full((1, 3), 2.0), bits=4),
-        torch.full((1, 3), 2.0),
-        hint="This group's step is 0, and 0 / 0 is NaN. Keep the step above 0.",
-    )

@@ -1,11 +1,8 @@
 """The checks of chapter 5's exercises."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-
-import torch
 
 from .checking import Attempt, Checks
 
@@ -167,50 +164,6 @@ def until_stop(attempt: Attempt) -> None:
     expect(["aST", "OP"], ["END", "STOP"], ["a", ""], "Any of the stop strings ends the text.")
     expect(["aE", "b"], [], ["aE", "b", ""], "With no stop strings, every piece passes whole.")
     expect([], end, [""], "With no pieces, there is nothing to show.")
-
-
-@check.exercise
-def forbid_early_stops(attempt: Attempt) -> None:
-    logits = torch.tensor([[-1.0, -2.0, -3.0]] * 3)
-
-    def changed(rows: slice, ids: list[int], value: float = -math.inf) -> torch.Tensor:
-        result = logits.clone()
-        result[rows, ids] = value
-        return result
-
-    given, counts, minimums = logits.clone(), torch.tensor([1, 2, 3]), torch.tensor([2, 2, 0])
-    attempt.expect(
-        attempt(given, [0, 2], counts, minimums),
-        changed(slice(1), [0, 2]),
-        slips={
-            "A row that has exactly its minimum may stop.": changed(slice(2), [0, 2]),
-            "Only the rows that are too short should change.": changed(slice(3), [0, 2]),
-            "Forbid every stop id, not only the first.": changed(slice(1), [0]),
-            "A logit of 0 can still win. Use -math.inf.": changed(slice(1), [0, 2], 0),
-        },
-    )
-    attempt.expect(given, logits, what="afterwards the caller's tensor", hint="Change a copy.")
-    attempt.expect(
-        attempt(logits.clone(), [0, 1], torch.tensor([9, 0, 4]), torch.tensor([5, 1, 5])),
-        changed(slice(1, 3), [0, 1]),
-        hint="Every row that is too short loses every stop id.",
-    )
-
-
-@check.exercise
-def unfinished_bytes(attempt: Attempt) -> None:
-    finished = b""
-    for character in "a🦒é東\ufffd!":
-        data = character.encode()
-        for size in range(1, len(data)):
-            attempt.expect(
-                attempt(finished + data[:size]),
-                size,
-                hint=f"The last character takes {len(data)} bytes. Count those that have come.",
-            )
-        finished += data
-        attempt.expect(attempt(finished), 0, hint="The last character has all of its bytes.")
-    attempt.expect(attempt(b""), 0, hint="With no bytes, nothing is unfinished.")
 
 
 @check.exercise

@@ -21,19 +21,6 @@ from tests.chapters import (
     topic,
 )
 
-# No chapter sets these any more. Their checks stay, because readers' saved chapters call them.
-ONLY_IN_SAVED_CHAPTERS = {
-    "kv_cache": {"decode_attention", "append_doubling"},
-    "sampling": {"draw_top_k", "ban_repeats"},
-    "padding_bug": {"last_real_logits", "who_sees_whom"},
-    "batch_shrinking": {"places_to_keep", "to_full_batch"},
-    "stopping_and_streaming": {"forbid_early_stops", "unfinished_bytes"},
-    "inside_hf_generate": {"best_keys"},
-    "speed": {"round_trip"},
-    "continuous_batching": {"steps_needed"},
-    "speculative_decoding": {"count_accepted", "best_lookahead"},
-}
-
 
 def checks(chapter):
     return importlib.import_module(f"classroom.exercises.{topic(chapter)}").check
@@ -72,16 +59,12 @@ each_exercise = pytest.mark.parametrize(
     ("chapter", "name"),
     [pytest.param(c, name, id=f"{c.stem}-{name}") for c in CHAPTERS for name in exercises(c)],
 )
-each_check = pytest.mark.parametrize(
-    ("chapter", "name"),
-    [pytest.param(c, n, id=f"{c.stem}-{n}") for c in CHAPTERS for n in checks(c).exercises],
-)
 
 
 @each_chapter
 def test_a_chapter_has_three_exercises_and_no_spare_checks(chapter):
     assert len(exercises(chapter)) >= 3
-    names = set(exercises(chapter)) | ONLY_IN_SAVED_CHAPTERS.get(topic(chapter), set())
+    names = set(exercises(chapter))
     assert names == set(checks(chapter).exercises)
     assert names == {name.split("__")[0] for name in wrong_answers(chapter)}
 
@@ -125,7 +108,7 @@ def test_right_answers_in_another_style_are_accepted(chapter):
         assert verdict.status == "right", verdict.message
 
 
-@each_check
+@each_exercise
 def test_wrong_answers_are_caught_and_shown_their_input(chapter, name):
     answers = {k: v for k, v in wrong_answers(chapter).items() if k.startswith(f"{name}__")}
     assert answers

@@ -63,9 +63,3 @@ def my_penalise_repeats(logits, seen, penalty):
 def my_min_p_from_logits(logits, min_p):
     gap = logits.max(dim=-1).values.unsqueeze(-1) - logits
     return ~(gap > -math.log(min_p))
-
-
-def my_ban_repeats(logits, ids, n):
-    runs = zip(*(ids[start:] for start in range(n)), strict=False)
-    banned = [last for *first, last in runs if first == list(ids[len(ids) - n + 1 :])]
-    return logits.index_fill(0, torch.tensor(banned, dtype=torch.long), -math.inf)

@@ -5,18 +5,6 @@ from functools import partial
 from tutorial_code.minimal_engine import PagedCache, extend, release, run
 
 
-def steps_needed__waits_for_the_batch(lengths, seats):
-    return sum(max(lengths[first : first + seats]) for first in range(0, len(lengths), seats))
-
-
-def steps_needed__spreads_the_tokens_evenly(lengths, seats):
-    return max(*lengths, -(-sum(lengths) // seats))
-
-
-def steps_needed__deals_the_seats_in_turn(lengths, seats):
-    return max(sum(lengths[seat::seats]) for seat in range(seats))
-
-
 def fork__shares_the_last_page(pool, table, held):
     for page in table:
         pool.users[page] += 1

@@ -44,17 +44,6 @@ def stack_linears__drops_the_biases(layers):
     return result
 
 
-def round_trip__one_step_too_many(groups, bits):
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    step = ((high - low) / 2**bits).clamp(min=1e-30)
-    return ((groups - low) / step).round() * step + low
-
-
-def round_trip__one_ruler_for_all(groups, bits):
-    step = ((groups.max() - groups.min()) / (2**bits - 1)).clamp(min=1e-30)
-    return ((groups - groups.min()) / step).round() * step + groups.min()
-
-
 def product_in_parts__gives_each_part_everything(x, weight, parts):
     return torch.bmm(weight.expand(parts, -1, -1), x.T.expand(parts, -1, -1))[0].T
 
