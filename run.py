@@ -5,7 +5,7 @@ usage: python3 run.py [--torch-build BUILD] [COMMAND] [ARGUMENTS...]
 
 commands:
   (none)         open JupyterLab at chapter 0, on your own copies in my_notebooks/
-  update         carry your answers over to newer chapters
+  update         carry your answers over to newer chapters, as each start does
   reset CHAPTER  start a chapter afresh, as in `reset 3`, and keep the old copy
   check FILE...  mark notebooks, or judge your answer to the project; this runs their code
   handout DIR    write the chapters for a class, with no solution in sight
@@ -80,8 +80,8 @@ PYTHON_COMMANDS = {
     "notebooks": ["-m", "classroom.execute"],
 }
 EXAMPLES = {"check": "mine.py", "reset": "3", "handout": "class"}  # these need an argument
-# For the whole suite. A notebook's cells must stay in one process, and in the files' own order
-# the slow browser tests start early.
+# For the whole suite. A notebook's cells must stay in one process. In the folders' own order the
+# longest files start early, and the notebooks come last and fill the gaps.
 TWO_FILES_AT_A_TIME = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
 
 

@@ -4,6 +4,7 @@ The chapters import toolkit/ (plots, tables and widgets), exercises/ (the checks
 judge). The modules beside them keep a reader's working copies, and a teacher's handouts and marks.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -14,3 +15,9 @@ HANDOUT = "course_handout"  # in a notebook's metadata, it marks a teacher's han
 
 class Refusal(Exception):
     """Something that the user can put right, said without a traceback."""
+
+
+def is_handout(notebook: Path) -> bool:
+    with suppress(OSError):
+        return f'"{HANDOUT}"'.encode() in notebook.read_bytes()
+    return False

@@ -44,10 +44,10 @@ def update() -> bool:
         print(message, flush=True)  # at once, so that Ctrl-C cannot hide what was done
         news.append(message)
 
-    whole = copies.follow_course(tell, carry=True)
+    whole = copies.follow_course(tell)
     if not news:
         print("Your copies in my_notebooks/ are up to date.")
-    if any("now the newer" in message for message in news):
+    if any("The old copy is" in message for message in news):
         print(copies.RELOAD)
     return whole
 

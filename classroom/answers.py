@@ -38,24 +38,5 @@ def is_blank_stub(cell: NotebookNode) -> bool:
     return bool(re.fullmatch(rf"({blank})\s+check\(\w+\)\s*", cell.source))
 
 
-def rename_released_answers(notebook: NotebookNode) -> None:
-    """The first release called an answer x, where today it is my_x. Other notebooks stay as is."""
-    names = [
-        name
-        for cell in notebook.cells
-        if cell.cell_type == "markdown" and "solution" in tags(cell)
-        for name in re.findall(r"(?m)^def (\w+)", cell.source)
-    ]
-    for cell in notebook.cells:
-        if cell.cell_type == "code" and ("exercise" in tags(cell) or not is_released_cell(cell)):
-            for name in names:
-                cell.source = rename(cell.source, name, f"my_{name}")
-
-
 def rename(code: str, name: str, new_name: str) -> str:
     return re.sub(rf"(?<![\w.]){name}\b", new_name, code)
-
-
-def is_released_cell(cell: NotebookNode) -> bool:
-    """The first release numbered its cells. One that a reader adds gets a random id."""
-    return bool(re.fullmatch(r"cell-\d+", cell.id))

@@ -9,17 +9,19 @@ from itertools import takewhile
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
-from .answers import answer_names, is_blank_stub, is_released_cell, rename_released_answers, stubs
+from .answers import answer_names, is_blank_stub, stubs
 from .needs import add_what_is_missing
 from .notebook_files import tags
 from .origin import course_digests, digest, origin, written_cells
+from .releases import is_released_cell, mend_imports, rename_released_answers
 
 UNFINISHED = re.compile(r"raise NotImplementedError\s*(check\(.*\s*)?\Z")
-TAIL = (
-    "## From your earlier copy\n\n"
-    "These cells of yours have no place in the newer chapter. If one is an exercise that is no "
-    "longer set, its check still works."
+TAIL = "## From your earlier copy\n\nThese cells of yours have no place in the newer chapter."
+RETIRED = (
+    "The chapter has no exercise for this cell, so it is kept as text.\n\n````python\n{}\n````"
 )
+# The heading of an earlier update. One release ended it with a sentence that is no longer true.
+OLD_TAIL = re.compile(rf"{re.escape(TAIL)}( If one is an exercise .* its check still works\.)?")
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Carried:
     answers: list[str] = field(default_factory=list)
     other_cells: int = 0  # added or changed by the reader, and in their place
     at_the_end: int = 0
+    retired: list[str] = field(default_factory=list)  # answers that are kept as text
     left_behind: int | None = 0  # changed by both the reader and the course; None if not known
 
 
@@ -42,6 +45,7 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
     old_cells = written_cells(old)
     edited = [c for c in old_cells if digest(c) not in unchanged and not is_blank_stub(c)]
     edited_ids = {cell.id for cell in edited}
+    mend_imports(old)  # only now, or the course's own cells would count as edited
 
     def is_courses(cell: NotebookNode) -> bool:
         return cell.id in (made_from or today) or is_released_cell(cell)
@@ -60,6 +64,7 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
         names = [name for name, answer in answers.items() if answer is cell]
         own = [name for name in answer_names(cell) if name in exercises]
         place = by_id.get(cell.id)
+        retired = [] if own else [name for name in _checked(cell) if name not in exercises]
         if cell.id not in edited_ids:
             place = exercises[own[0]] if own else place
         elif names:
@@ -69,6 +74,8 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
                 # The answer leaves its place, so the reader's cells that led up to it come along.
                 before[place.id] += after.pop(last_place, [])
                 continue
+        elif OLD_TAIL.fullmatch(cell.source):
+            place = None
         elif (
             place
             and place.id not in taken
@@ -79,13 +86,15 @@ def carry_over(old: NotebookNode, new: NotebookNode) -> Carried:
             carried.other_cells += 1
             theirs[cell.id] = _overwrite(place, cell.source)
             place.update({key: cell[key] for key in ["attachments"] if key in cell})
+        elif retired:
+            carried.retired += retired
+            waiting, place = [*waiting, new_markdown_cell(RETIRED.format(cell.source))], None
         elif own or not is_courses(cell) or (place and _stays_beside(cell, place, made_from)):
             theirs[cell.id] = _copy(cell)
             (after[last_place] if last_place else waiting).append(theirs[cell.id])
             continue
-        elif "exercise" in tags(cell):
-            theirs[cell.id] = new_code_cell(_with_check(cell, answer_names(cell)))
-            waiting, place = [*waiting, theirs[cell.id]], None
+        elif "exercise" in tags(cell):  # it holds something, but no answer by any name
+            waiting, place = [*waiting, new_markdown_cell(RETIRED.format(cell.source))], None
         elif carried.left_behind is not None:
             carried.left_behind += 1
         last_place = place.id if place else None
@@ -131,12 +140,21 @@ def _find_answers(
     return answers
 
 
+def _checked(cell: NotebookNode) -> list[str]:
+    """The answers that a cell checks. One that was pasted over its stub may have lost that line."""
+    calls = re.findall(r"(?m)^check\((my_\w+|My[A-Z]\w*)\)", cell.source)
+    pasted = answer_names(cell) if "exercise" in tags(cell) else []
+    return (calls or pasted) if cell.cell_type == "code" else []
+
+
 def _place_answers(cell: NotebookNode, exercises: list[tuple[str, NotebookNode]]) -> NotebookNode:
     """A cell with several answers goes to the first exercise, and the others only check theirs."""
     (first, place), *others = exercises
     for name, stub in others:
         _overwrite(stub, f"# Your answer is in the cell of {first}.\ncheck({name})")
-    return _overwrite(place, _with_check(cell, [first]))
+    # An answer that was pasted over its stub has lost the line that checks it.
+    check = "" if "check(" in cell.source else f"\n\n\ncheck({first})"
+    return _overwrite(place, cell.source.rstrip() + check)
 
 
 def _stays_beside(cell: NotebookNode, place: NotebookNode, made_from: object) -> bool:
@@ -157,12 +175,6 @@ def _clear_verdicts(chapter: NotebookNode, names: list[str]) -> None:
     for cell in chapter.cells:
         if "choice" in tags(cell) and any(f"({name}," in cell.source for name in names):
             _overwrite(cell, cell.source)
-
-
-def _with_check(cell: NotebookNode, names: list[str]) -> str:
-    """An answer that was pasted over its stub has lost the line that checks it."""
-    checks = [] if "check(" in cell.source else [f"check({name})" for name in names]
-    return "\n\n\n".join([cell.source.rstrip(), *checks])
 
 
 def _overwrite(cell: NotebookNode, source: str) -> NotebookNode:

@@ -3,37 +3,65 @@
 import re
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from nbformat import NotebookNode
 
-from . import COURSE, HANDOUT, MINE, ROOT, Refusal
+from . import COURSE, HANDOUT, MINE, ROOT, Refusal, is_handout
 from .carrying import Carried, carry_over
 from .notebook_files import chapter_for_reader, course_files, read, whole_or_not_at_all, write
 from .origin import is_behind, is_edited, note_origin
+from .releases import mend_imports
 
+BACKUPS = ("old", "as_they_were")  # docs/your-work.md has the reader make the second
 RELOAD = "If JupyterLab has it open, choose File > Reload Notebook from Disk before you save."
 
 
-def follow_course(tell: Callable[[str], None], *, carry: bool = False) -> bool:
-    """Make the missing copies and renew the unedited ones. With `carry`, renew the others too.
+def follow_course(tell: Callable[[str], None]) -> bool:
+    """Make the missing copies, renew those that are behind, and mend the imports of the rest.
 
-    Returns whether every chapter could be dealt with.
+    Returns whether every file could be dealt with.
     """
+    jobs = {path: _mend_other(path) for path in _other_notebooks()}
+    jobs |= {MINE / name: _follow(name) for name in course_files()}
+    jobs |= {MINE / name: _follow_page(name) for name in course_files("*.md")}
     whole = True
-    for name in [*course_files(), *course_files("*.md")]:
+    for path, job in jobs.items():
         try:
-            for message in _follow(name, carry) if name.suffix == ".ipynb" else _follow_page(name):
+            for message in job:
                 tell(message)
         except Refusal as error:
             tell(str(error))
             whole = False
         except OSError as error:
-            tell(f"{_shown(MINE / name)} is left as it is: {error.strerror or error}")
+            tell(f"{_shown(path)} is left as it is: {error.strerror or error}")
             whole = False
     return whole
+
+
+def _other_notebooks() -> Iterator[Path]:
+    """Those in my_notebooks/ that are no backups, and the handouts in a folder beside it."""
+    for path in sorted(MINE.rglob("*.ipynb")):
+        parts = path.relative_to(MINE).parts
+        if parts[0] not in BACKUPS and not any(part.startswith(".") for part in parts):
+            yield path
+    for name in course_files():
+        yield from filter(is_handout, sorted(ROOT.glob(f"*/{name.as_posix()}")))
+
+
+def _mend_other(path: Path) -> Iterator[str]:
+    with suppress(Refusal):  # a file that is no notebook has no imports to mend
+        yield from _mend(path, read(path))
+
+
+def _mend(path: Path, notebook: NotebookNode) -> Iterator[str]:
+    if mend_imports(notebook):
+        kept = _keep(path)
+        write(notebook, path)
+        yield f"{_shown(path)} imported code that has moved, and is mended. The old copy is {kept}"
 
 
 def _follow_page(name: Path) -> Iterator[str]:
@@ -48,23 +76,18 @@ def _follow_page(name: Path) -> Iterator[str]:
         yield f"{_shown(page)} follows the course. The old one is {kept}"
 
 
-def _follow(name: Path, carry: bool) -> Iterator[str]:
+def _follow(name: Path) -> Iterator[str]:
     path, chapter = MINE / name, note_origin(chapter_for_reader(name))
     if not path.exists():
         write(chapter, path)
         return
     copy = _read_copy(path)
     if copy.metadata.get(HANDOUT) or not is_behind(copy, chapter):
-        return
-    if not is_edited(copy, chapter):
+        yield from _mend(path, copy)
+    elif not is_edited(copy, chapter):
         kept = _keep(path)  # its outputs may be the reader's
         write(chapter, path)
         yield f"{_shown(path)} had no edits, and is now the newer chapter. The old copy is {kept}"
-    elif not carry:
-        yield (
-            f"there is a newer chapter than your {_shown(path)}. "
-            "`python3 run.py update` carries your answers over to it"
-        )
     else:
         carried = carry_over(copy, chapter)
         kept = _keep(path)
@@ -86,6 +109,8 @@ def _account(carried: Carried, kept: str) -> Iterator[str]:
     yield f"Answers carried over: {', '.join(carried.answers) or 'none'}."
     if carried.answers:
         yield "Choose Run > Run All Cells to check them again."
+    if carried.retired:
+        yield f"No longer set, and kept as text: {', '.join(carried.retired)}."
     if carried.other_cells:
         yield f"Other cells of yours, in their places: {carried.other_cells}."
     if carried.at_the_end:

@@ -14,13 +14,14 @@ import psutil
 from nbformat import NotebookNode
 
 from . import COURSE, Refusal, marker
-from .answers import defined_names, is_blank_stub, rename_released_answers, stubs
+from .answers import defined_names, is_blank_stub, stubs
 from .exercises.checking import Verdict
 from .marker import Step
 from .notebook_files import course_files, read, tags
 from .origin import digest
 from .project import STAGES, judge
 from .project.judging import problem_with
+from .releases import mend_imports, rename_released_answers
 
 RUN_WHOLE = {"exercise", "solution", "choice", "library"}
 START_SECONDS = 300  # for importing torch, which is not the submission's doing
@@ -62,6 +63,7 @@ def _mark_project(file: Path, patience: float) -> Marks:
 def _mark_notebook(file: Path, patience: float) -> Marks:
     notebook = read(file)
     rename_released_answers(notebook)
+    mend_imports(notebook)
     topic, name, chapter = _chapter_of(notebook)
     exercises = stubs(chapter)
     verdicts = dict.fromkeys(exercises, Verdict("untouched", ""))

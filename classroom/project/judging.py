@@ -8,12 +8,12 @@ import tempfile
 import textwrap
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from .. import HANDOUT, ROOT
+from .. import ROOT, is_handout
 from .blame import enclosing_while, lines_in_dump, trail
 from .failure import ATTENTION, CACHE, MODEL, POSITIONS, Failure
 from .stages import STAGES
@@ -82,9 +82,8 @@ def readers_folder(chapter: str, file: Path) -> str | None:
         return Path.cwd().name
     for home in (file.parent, Path.cwd(), ROOT):
         for copy in sorted(home.glob(f"*/{chapter}")):
-            with suppress(OSError):
-                if f'"{HANDOUT}"'.encode() in copy.read_bytes():
-                    return copy.parent.name
+            if is_handout(copy):
+                return copy.parent.name
         if (home / "my_notebooks" / chapter).is_file():
             return "my_notebooks"
     return None

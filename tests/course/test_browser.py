@@ -86,7 +86,7 @@ def server(tmp_path_factory):
         process = subprocess.Popen(command, cwd=root, env=environment, stdout=file, stderr=file)
     try:
         deadline = time.monotonic() + PATIENCE / 1000
-        while "newer chapter than your my_notebooks/02" not in log.read_text("utf-8", "replace"):
+        while "02_sampling.ipynb is now the newer chapter" not in log.read_text("utf-8", "replace"):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
         details = json.loads(next(state.glob("jpserver-*.json")).read_text())

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 from nbformat import validate
-from nbformat.v4 import new_code_cell, new_markdown_cell
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from classroom import releases
 from classroom.carrying import carry_over
 from classroom.notebook_files import chapter_for_reader
 from classroom.origin import note_origin
@@ -115,3 +116,37 @@ def test_an_answer_turned_into_text_stays_text_and_a_pasted_picture_stays():
     new = updated(old)
     assert around_the_exercise(new) == (["Ask about this one."], STUB.source, [])
     assert new.cells[0].attachments == picture
+
+
+def test_a_retired_answer_in_a_cell_of_the_readers_is_text_and_its_callers_still_run():
+    old = copy_with([], ANSWER, ["def my_gone():\n    return 7\ncheck(my_gone)", "x = my_gone()"])
+    new = updated(old)
+    assert cell_with(new, "check(my_gone)").cell_type == "markdown"
+    variables = {}
+    exec(cell_with(new, "x = my_gone()").source, variables)
+    assert variables["x"] == 7
+
+
+def test_an_answer_is_text_when_its_cell_now_sets_another_exercise():
+    another = STUB.source.replace("top_k_filter", "another")
+    new = updated(copy_with([], ANSWER), lambda cells: cells[AT].update(source=another))
+    assert new.cells[AT].source == another
+    assert new.cells[-1].cell_type == "markdown" and ANSWER in new.cells[-1].source
+
+
+@pytest.mark.parametrize(
+    ("old", "mended"),
+    [
+        ("from a.b import (\n  x,  # (1)\n)\nf(", "from c.d import (\n  x,  # (1)\n)\nf("),
+        ("%time\nimport a.b.e as e, a.b.sub.e", "%time\nimport c.d.e as e, c.sub.e"),
+        ("from a import x, b  # why", "from a import x\nfrom c import d as b  # why"),
+        ("if 1:\n  from a.b import sub as s", "if 1:\n  from c import sub as s"),
+        ("from a.b import (f,  # g)\n  x)", "from c import g as f\nfrom c.d import x"),
+        ("import a.be, z.a.b", "import a.be, z.a.b"),
+    ],
+)
+def test_an_import_follows_what_has_moved(monkeypatch, old, mended):
+    monkeypatch.setattr(releases, "MOVED", {"a.b": "c.d", "a.b.sub": "c.sub", "a.b.f": "c.g"})
+    notebook = new_notebook(cells=[new_code_cell(old), new_markdown_cell(old)])
+    assert releases.mend_imports(notebook) == (old != mended)
+    assert [cell.source for cell in notebook.cells] == [mended, old]

@@ -116,15 +116,18 @@ def test_a_copy_that_was_only_run_follows_the_course(reader):
         lambda cells: cells[0].update(source="# Mine"),
     ],
 )
-def test_an_edited_copy_is_left_alone_and_the_reader_is_told(reader, edit):
+def test_an_edited_copy_is_renewed_at_the_start_and_the_old_one_is_kept(reader, edit):
     with editing(reader.copy) as notebook:
         edit(notebook.cells)
     before = reader.copy.read_bytes()
-    assert reader.start() == ""
+    assert reader.start() == "" and reader.copy.read_bytes() == before
+    own = set(sources(reader.copy)) - set(sources(ROOT / "notebooks" / CHAPTER))
     reader.pull()
-    [said] = reader.start().splitlines()
-    assert "newer chapter" in said and CHAPTER in said and "run.py update" in said
-    assert reader.copy.read_bytes() == before
+    said = reader.start()
+    assert said.startswith(f"my_notebooks/{CHAPTER} is now the newer chapter.")
+    assert reader.old_copy(said).read_bytes() == before
+    assert {*own, "News."} <= set(sources(reader.copy))
+    assert reader.start() == ""
 
 
 def test_update_carries_answers_by_exercise_and_keeps_the_old_copy(reader):
@@ -149,8 +152,7 @@ def test_update_carries_answers_by_exercise_and_keeps_the_old_copy(reader):
     assert "up to date" in classroom(reader.clone, "update")
 
     reader.pull()  # an answer that was carried once is still an answer
-    assert "run.py update" in reader.start()
-    assert reader.old_copy(classroom(reader.clone, "update")) != reader.old_copy(said)
+    assert reader.old_copy(reader.start()) != reader.old_copy(said)
     assert ANSWER in sources(reader.copy)
 
 
@@ -178,7 +180,34 @@ def test_update_keeps_the_readers_other_work_in_its_place(reader):
         "\n\n\ncheck(my_greedy)"
     )
     assert now[-2].startswith("## From your earlier copy")
-    assert now[-1] == "def my_text_log_probability(): 1\n\n\ncheck(my_text_log_probability)"
+    assert "No longer set, and kept as text: my_text_log_probability." in said
+    last = nbformat.read(reader.copy, 4).cells[-1]
+    assert last.cell_type == "markdown" and "\ndef my_text_log_probability(): 1\n" in last.source
+
+    reader.pull()  # the heading is not doubled, and the text stays under it
+    classroom(reader.clone, "update")
+    assert [each for each in sources(reader.copy) if each != "News."] == now
+
+
+def test_moved_imports_are_mended_in_the_readers_notebooks_and_in_no_backup(reader):
+    stale, mended = (
+        f"from {name} import table" for name in ("tutorial_code.teaching", "classroom.toolkit")
+    )
+    with editing(reader.copy) as notebook:
+        notebook.cells.append(new_code_cell(stale))
+    own = [reader.copy, reader.mine / "ideas/Untitled.ipynb"]
+    left = [reader.mine / name / CHAPTER for name in ("old", "as_they_were", ".ipynb_checkpoints")]
+    left.append(reader.clone / "not a handout" / CHAPTER)
+    before = reader.copy.read_bytes()
+    for path in own + left:
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(before)
+    (reader.mine / "empty.ipynb").touch()
+    said = classroom(reader.clone, "update").splitlines()[:-1]
+    assert [sources(path)[-1] for path in own] == [mended] * 2
+    assert [reader.old_copy(line).read_bytes() for line in said] == [before] * 2
+    assert all(path.read_bytes() == before for path in left)
+    assert reader.start() == ""
 
 
 def test_a_helper_that_the_course_has_dropped_or_changed_comes_with_the_answer(reader):

@@ -1,41 +1,94 @@
-"""A reader with answers in the released notebooks/ follows the steps in docs/your-work.md."""
+"""A reader of each release pulls today's course, and follows docs/your-work.md."""
 
+import ast
 import re
+import shutil
 import subprocess
 import sys
 
 import nbformat
 import pytest
+from nbformat.v4 import new_code_cell
 
 from classroom.marking import mark
-from tests.chapters import ROOT, tags
+from tests.chapters import ROOT, code_cells, tags
 from tests.course.clones import commit_course, editing, git, sources
 from tests.course.test_exercises import namespace_after
 
-RELEASE = "8d0571b"
+FIRST, SECOND = "8d0571b", "bacb4d2"  # the second brought my_notebooks/ and handouts
 PAGE = (ROOT / "docs/your-work.md").read_text(encoding="utf-8")
 PLAIN, AFTER_STASH = re.findall(r"(?s)```sh\n(.*?)```", PAGE)[-2:]
+OWN_CELL = "from tutorial_code.teaching import SERIES as MY_COLOURS"
 
 
-def answer_everything(path):
-    """Paste each solution over its stub, as the released chapters suggest. Returns their names."""
-    names = []
+def clone_of(release, folder):
+    """A repository that stands at `release`, and a reader's clone of it."""
+    upstream, clone = folder / "upstream", folder / "clone"
+    git(folder, "clone", "--quiet", ROOT, upstream)
+    git(upstream, "checkout", "--quiet", "-B", "course", release)
+    git(folder, "clone", "--quiet", upstream, clone)
+    return upstream, clone
+
+
+def follow(steps, clone):
+    # run.py would set up a second .venv here. This is the command that it then starts.
+    steps = steps.replace("python3 run.py", '"$0" -m classroom')
+    subprocess.run(["bash", "-ec", steps, sys.executable], cwd=clone, check=True)
+
+
+def answer_everything(path, chapter=None):
+    """Paste each solution of `chapter` over its stub in `path`. Returns today's names for them."""
+    names, originals = [], nbformat.read(chapter or path, 4).cells
     with editing(path) as notebook:
-        for stub, cell in zip(notebook.cells, notebook.cells[1:], strict=False):
-            if "solution" in tags(cell):
-                names.append(re.search(r"check\((\w+)\)\Z", stub.source)[1])
+        for stub, cell in zip(notebook.cells, originals[1:], strict=False):
+            if "solution" not in tags(cell):
+                continue
+            name = re.search(r"check\((\w+)\)\Z", stub.source)[1]
+            if cell.cell_type == "markdown":  # the first release's
                 stub.source = re.search(r"(?s)Solution.*?```python\n(.*?)```", cell.source)[1]
+                name = f"my_{name}"
+            else:
+                stub.source = cell.source.replace(cell.source.rpartition("(")[2][:-1], name)
+            names.append(name)
+        notebook.cells.append(new_code_cell(OWN_CELL))
     return names
 
 
+def assert_every_import_works(path):
+    variables = {}
+    for cell in code_cells(path):
+        for node in ast.walk(ast.parse(cell.source)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                exec(ast.unparse(node), variables)
+    assert "MY_COLOURS" in variables
+
+
+def assert_kept(clone, name, content):
+    assert content in [old.read_bytes() for old in clone.glob(f"my_notebooks/old/{name.stem}.*")]
+
+
+def assert_right(copy, answers, capsys):
+    """Each answer passes its check in the copy. Returns those that are only text there."""
+    nbformat.validate(nbformat.read(copy, 4))
+    assert_every_import_works(copy)
+    namespace, as_text = namespace_after(copy, len(sources(copy)) - 1), []
+    for answer in answers:
+        if cells := [c for c in code_cells(copy) if c.source.endswith(f"check({answer})")]:
+            [cell] = cells
+            capsys.readouterr()
+            exec(cell.source, namespace)
+            assert capsys.readouterr().out == f"✓ {answer} is right.\n"
+        else:
+            assert any(f"````python\ndef {answer}(" in each for each in sources(copy)), answer
+            as_text.append(answer)
+    return as_text
+
+
 @pytest.mark.parametrize("stashed", [False, True])
-def test_every_released_answer_arrives_and_is_still_right(tmp_path, capsys, stashed):
-    upstream, clone = tmp_path / "upstream", tmp_path / "clone"
-    git(tmp_path, "clone", "--quiet", ROOT, upstream)
-    git(upstream, "checkout", "--quiet", "-B", "course", RELEASE)
-    git(tmp_path, "clone", "--quiet", upstream, clone)
-    answered = {path.name: answer_everything(path) for path in clone.glob("notebooks/*.ipynb")}
-    before = {name: (clone / "notebooks" / name).read_bytes() for name in answered}
+def test_every_answer_to_the_first_release_arrives(tmp_path, capsys, stashed):
+    upstream, clone = clone_of(FIRST, tmp_path)
+    answered = {path: answer_everything(path) for path in clone.glob("notebooks/*.ipynb")}
+    before = {path: path.read_bytes() for path in answered}
     commit_course(upstream)
     assert git(clone, "pull", check=False).returncode
     if stashed:
@@ -43,30 +96,48 @@ def test_every_released_answer_arrives_and_is_still_right(tmp_path, capsys, stas
         git(clone, "pull")
         assert "CONFLICT" in git(clone, "stash", "pop", check=False).stdout
 
-    # run.py would set up a second .venv here. This is the command that it then starts.
-    steps = (AFTER_STASH if stashed else PLAIN).replace("python3 run.py", '"$0" -m classroom')
-    subprocess.run(["bash", "-ec", steps, sys.executable], cwd=clone, check=True)
+    follow(AFTER_STASH if stashed else PLAIN, clone)
 
     assert git(clone, "status", "--porcelain").stdout == ""
-    assert sum(map(len, answered.values())) == 30
-    for name, answers in answered.items():
-        copy = clone / "my_notebooks" / name
-        assert (clone / "my_notebooks/as_they_were" / name).read_bytes() == before[name]
-        [old] = (clone / "my_notebooks/old").glob(f"{copy.stem}.*")
-        assert old.read_bytes() == before[name]
-        nbformat.validate(nbformat.read(copy, 4))
-        namespace = namespace_after(copy, len(sources(copy)) - 1)
-        for answer in answers:
-            [source] = [each for each in sources(copy) if each.endswith(f"check(my_{answer})")]
-            capsys.readouterr()
-            exec(source, namespace)
-            assert capsys.readouterr().out == f"✓ my_{answer} is right.\n"
+    as_text = []
+    for path, answers in answered.items():
+        assert (clone / "my_notebooks/as_they_were" / path.name).read_bytes() == before[path]
+        assert_kept(clone, path, before[path])
+        as_text += assert_right(clone / "my_notebooks" / path.name, answers, capsys)
+    assert (sum(map(len, answered.values())), len(as_text)) == (30, 15)
 
 
-def test_a_released_chapter_can_be_handed_in_as_it_is(tmp_path):
+def test_a_chapter_of_the_first_release_can_be_handed_in_as_it_is(tmp_path):
     path = tmp_path / "saved.ipynb"
-    path.write_text(git(ROOT, "show", f"{RELEASE}:notebooks/00_the_loop.ipynb").stdout, "utf-8")
+    path.write_text(git(ROOT, "show", f"{FIRST}:notebooks/00_the_loop.ipynb").stdout, "utf-8")
     assert {verdict.status for verdict in mark(path, 60).verdicts.values()} == {"untouched"}
     answer_everything(path)
     statuses = [verdict.status for verdict in mark(path, 60).verdicts.values()]
     assert statuses == ["right", "untouched", "right", "right"]  # my_greedy was not yet set
+
+
+def test_the_second_releases_copies_and_handouts_run_and_are_marked(tmp_path, capsys):
+    upstream, clone = clone_of(SECOND, tmp_path)
+    follow("python3 run.py update; python3 run.py handout class", clone)
+    copies, handouts = (list(clone.glob(f"{x}/**/*.ipynb")) for x in ("my_notebooks", "class"))
+    assert len(copies) == len(handouts) == 26
+    answered = {
+        path: answer_everything(
+            path, clone.joinpath("notebooks", *path.relative_to(clone).parts[1:])
+        )
+        for path in copies + handouts
+    }
+    before = {path: path.read_bytes() for path in answered}
+    handed_in = shutil.copy(clone / "class/03_padding_bug.ipynb", tmp_path / "handed in.ipynb")
+    commit_course(upstream)
+
+    follow("git pull --quiet; python3 run.py update", clone)
+
+    for path in answered:
+        assert_kept(clone, path, before[path])
+    for copy in copies:
+        assert assert_right(copy, answered[copy], capsys) == []
+    for handout in handouts:
+        assert_every_import_works(handout)
+        assert all("run_sealed(" in cell.source for cell in code_cells(handout, "solution"))
+    assert [verdict.status for verdict in mark(handed_in, 60).verdicts.values()] == ["right"] * 6
