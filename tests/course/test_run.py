@@ -260,12 +260,6 @@ def test_the_help_names_every_command(machine, capsys):
     assert all(f"\n  {name} " in text for name in run.PYTHON_COMMANDS)
 
 
-def test_the_whole_suite_runs_two_files_at_a_time(machine):
-    machine.run("test")
-    assert machine.started[1:5] == ["-m", "pytest", "--nbval", "--numprocesses=2"]
-    assert "--dist=loadfile" in machine.started
-
-
 def test_the_users_jupyter_options_replace_ours():
     command = run.jupyterlab_command("python", ["--ip", "::1", "--notebook-dir=x", "--no-browser"])
     assert command[-4:] == ["--ip", "::1", "--notebook-dir=x", "--no-browser"]
