@@ -11,26 +11,22 @@ from . import BookError
 
 ARCHIVE = "tutorial-code.zip"
 TOP_FOLDER = "tutorial-code"
-LISTING = ".archive-files"  # in the archive, it stands in for git's list of the project's files
 READERS_OWN = {"my_notebooks", "mine.py", ".venv", "site"}  # left out even if git tracks them
+NOT_TRACKED = (
+    f"{ARCHIVE} holds the files that git tracks, and git does not track this project. "
+    "Run `git init` and `git add .` in its folder, and build again"
+)
 
-# A copy with neither git nor that listing is searched for these. Its notebooks are the book's.
-FOLDERS = [".ci", ".github", "benchmarks", "book", "classroom", "docs", "tests", "tutorial_code"]
-FILES = [".gitattributes", ".gitignore", "LICENSE", "README.md", "book.toml", "conftest.py"]
-FILES += ["CHANGELOG.md", "environment.yml", "pyproject.toml", "run.py", "notebooks/SUMMARY.md"]
 
-
-def archive(root: Path, chapters: list[Path]) -> bytes:
+def archive(root: Path) -> bytes:
     """The same files always give the same bytes: no date, owner or order of the disk gets in."""
-    found = _tracked(root) or _listed(root) or _searched(root, chapters)
     contents = {
         name: (root / name).read_bytes()
-        for name in sorted(set(found) - {LISTING})
+        for name in sorted(_tracked(root))
         if name.partition("/")[0] not in READERS_OWN
         and (root / name).is_file()
         and not (root / name).is_symlink()
     }
-    contents[LISTING] = "".join(f"{name}\n" for name in contents).encode()
     result = io.BytesIO()
     with zipfile.ZipFile(result, "w") as zip_file:
         for name, content in contents.items():
@@ -50,7 +46,7 @@ def _entry(name: str, content: bytes) -> zipfile.ZipInfo:
 
 def _tracked(root: Path) -> list[str]:
     if not (root / ".git").exists():  # or git would answer for a repository further up
-        return []
+        raise BookError(NOT_TRACKED)
     # Inside a git hook, these would point at another repository.
     environment = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
@@ -58,20 +54,6 @@ def _tracked(root: Path) -> list[str]:
     except (OSError, subprocess.CalledProcessError) as error:
         raise BookError(f"git cannot list the project's files for {ARCHIVE}: {error}") from error
     names = os.fsdecode(output).split("\0")
-    return names if "book.toml" in names else []
-
-
-def _listed(root: Path) -> list[str]:
-    listing = root / LISTING
-    return listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
-
-
-def _searched(root: Path, chapters: list[Path]) -> list[str]:
-    inside = [
-        path
-        for folder in FOLDERS
-        for path in (root / folder).rglob("*")
-        if ".generated." not in path.name
-        and not any(p[0] == "." or p == "__pycache__" for p in path.relative_to(root).parts[1:])
-    ]
-    return FILES + [path.relative_to(root).as_posix() for path in (*chapters, *inside)]
+    if "book.toml" not in names:
+        raise BookError(NOT_TRACKED)
+    return names

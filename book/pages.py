@@ -43,7 +43,7 @@ def add_pages(items: list[Item], root: Path) -> None:
     written = [*chapters.values(), *(item["Chapter"] for item in documents)]
     _write(root / ROWS_FILE, search_rows(written, [item["Chapter"] for item in sources]))
     # A preprocessor cannot write to the site, but mdBook copies there what lies among the chapters.
-    _write(root / "notebooks" / ARCHIVE, archive(root, list(chapters)))
+    _write(root / "notebooks" / ARCHIVE, archive(root))
 
     items += [{"PartTitle": "Reference"}, *documents]
     if sources:

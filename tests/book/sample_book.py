@@ -1,5 +1,6 @@
 """Build the book, or a small one whose chapter is full of awkward text."""
 
+import os
 import shutil
 import subprocess
 
@@ -15,10 +16,23 @@ AWKWARD_SHOWN = ["<|im_end|>", "<b>", "$x$", "$y$ *z*", r"\n", "[giraffe face]"]
 PRINTED = "<b> $x$ &lt;\n\n# no heading\n    *z* {{#include x}} 🦒"
 
 
+def git(root, *arguments):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    subprocess.run(["git", *arguments], cwd=root, env=environment, check=True, capture_output=True)
+
+
+def track(root):
+    """The book's archive holds what git tracks."""
+    git(root, "init")
+    git(root, "add", ".")
+
+
 def build(root, site):
     """Run `mdbook build` in `root`."""
     if not shutil.which("mdbook"):
         pytest.skip("mdbook is not on the PATH")
+    if not (ROOT / ".git").exists():
+        pytest.skip("the book is built from a git repository, and this is an unpacked archive")
     command = ["mdbook", "build", "--dest-dir", site]
     return subprocess.run(command, cwd=root, capture_output=True, encoding="utf-8")
 
@@ -49,3 +63,4 @@ def write_sample(root, prose=""):
         new_markdown_cell(prose),
     ]
     nbformat.write(new_notebook(cells=cells), root / "notebooks/sample.ipynb")
+    track(root)

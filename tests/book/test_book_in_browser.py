@@ -16,7 +16,7 @@ from tests.book.browsing import PHONE
 from tests.book.browsing import browser as browser
 from tests.book.browsing import page as page
 from tests.book.browsing import site as site
-from tests.book.sample_book import build, write_sample
+from tests.book.sample_book import build, track, write_sample
 from tests.chapters import CHAPTERS, NOTEBOOKS, ROOT
 
 pytestmark = pytest.mark.extra
@@ -129,6 +129,7 @@ print(*(m.__file__ for n, m in sys.modules.items() if n.startswith(ours)), sep="
     modules = python("-c", program).splitlines()
     assert len(modules) > 20 and all(file.startswith(str(project.resolve())) for file in modules)
 
+    track(project)
     result = build(project, tmp_path / "site")
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "site/tutorial-code.zip").read_bytes() == download.value.path().read_bytes()
