@@ -17,17 +17,19 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from book.archive import ARCHIVE, TOP_FOLDER, archive
+from book.archive import ARCHIVE, archive
 from classroom.handout import write_handout
 from tests.chapters import ROOT, code_cells, each_notebook
 
 PINS = ROOT / "tests/slow/colab.txt"
 STEPS = re.search(r"(?s)```ipython\n(.*?)```", (ROOT / "docs/colab.md").read_text("utf-8"))[1]
+# The files and packages are installed once. The rest of the steps last only as long as a kernel.
+IN_EACH_KERNEL = re.sub(r"(?m)^(!|%pip).*", "", STEPS)
 AFTERWARDS = """
-import gc, ipywidgets, transformers, tutorial_code
+import gc, os, ipywidgets, transformers, classroom, tutorial_code
 assert f"transformers=={transformers.__version__}" in PINS
 assert f"ipywidgets=={ipywidgets.__version__}" in PINS
-assert "site-packages" in tutorial_code.__file__
+assert all(each.__file__.startswith(os.path.abspath("..")) for each in (classroom, tutorial_code))
 
 panels = [each for each in gc.get_objects() if type(each) is ipywidgets.VBox]
 assert len(panels) == WIDGETS
@@ -64,7 +66,7 @@ def run(cells, python, folder):
 def colab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colab")
     python = colab_python(folder / "python")
-    (folder / ARCHIVE).write_bytes(archive(ROOT, []))
+    (folder / ARCHIVE).write_bytes(archive(ROOT))
     run([new_code_cell(STEPS)], python, folder)
     write_handout(folder / "handout")
     return python, folder
@@ -75,4 +77,4 @@ def test_a_handout_runs_on_colabs_releases(colab, chapter):
     python, folder = colab
     cells = nbformat.read(folder / "handout" / chapter.relative_to(ROOT / "notebooks"), 4).cells
     facts = f"PINS, WIDGETS = {PINS.read_text().split()}, {len(code_cells(chapter, 'widget'))}"
-    run([*cells, new_code_cell(facts + AFTERWARDS)], python, folder / TOP_FOLDER / "notebooks")
+    run([new_code_cell(IN_EACH_KERNEL), *cells, new_code_cell(facts + AFTERWARDS)], python, folder)
