@@ -11,8 +11,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from classroom import HANDOUT
 from classroom.__main__ import main
-from classroom.origin import HANDOUT
 from classroom.project import STAGES, Report, checkpoints, inputs, judge, judging
 from classroom.project.answer import Answer
 from classroom.project.failure import Failure
