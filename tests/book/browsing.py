@@ -9,9 +9,6 @@ from urllib.request import url2pathname
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.book.sample_book import build
-from tests.chapters import ROOT
-
 PATIENCE = 120_000  # milliseconds; used up only when something is wrong
 PHONE = {"width": 360, "height": 740}
 DESKTOP = {"width": 1280, "height": 900}
@@ -26,14 +23,6 @@ def browser():
         pytest.skip("chromium is not on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    result = build(ROOT, folder)
-    assert result.returncode == 0, result.stderr
-    return folder
 
 
 def watch(page):

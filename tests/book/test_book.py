@@ -32,15 +32,6 @@ def broken_links(site):
                 yield f"{path.name}: {url.geturl()}"
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    result = build(ROOT, folder)
-    assert result.returncode == 0, result.stderr
-    assert "WARN" not in result.stderr  # such as an HTML tag that is never closed
-    return folder
-
-
 def test_the_summary_lists_every_chapter_in_order():
     listed = in_reading_order()
     assert sorted(listed) == NOTEBOOKS

@@ -15,7 +15,6 @@ from playwright.sync_api import expect
 from tests.book.browsing import PHONE
 from tests.book.browsing import browser as browser
 from tests.book.browsing import page as page
-from tests.book.browsing import site as site
 from tests.book.sample_book import build, track, write_sample
 from tests.chapters import CHAPTERS, NOTEBOOKS, ROOT
 

@@ -7,7 +7,6 @@ from book.widget import widget_markup
 from tests.book.browsing import PHONE
 from tests.book.browsing import browser as browser
 from tests.book.browsing import page as page
-from tests.book.browsing import site as site
 from tests.chapters import ROOT, code_cells, each_chapter
 
 pytestmark = pytest.mark.extra
