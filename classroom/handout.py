@@ -11,7 +11,7 @@ from .sealed import seal
 
 SEALED = """\
 # The course's version is sealed in this handout. Run this cell as it is.
-from .sealed import run_sealed
+from classroom.sealed import run_sealed
 
 run_sealed({!r}, globals())"""
 
