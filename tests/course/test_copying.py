@@ -185,12 +185,8 @@ def commit_to_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize(
-    "package", [build_wheel, pytest.param(commit_to_git, marks=pytest.mark.extra)]
-)
-def test_an_installed_copy_has_the_library_its_command_and_its_types_and_no_course(
-    package, tmp_path, expected_text
-):
+def install(package, tmp_path, *options):
+    """Install a copy of the project, as `package` packs it, into a folder. Returns that folder."""
     source, target = tmp_path / "source", tmp_path / "installed"
     for name in ("tutorial_code", "classroom"):
         shutil.copytree(ROOT / name, source / name, ignore=NO_CACHES)
@@ -198,7 +194,24 @@ def test_an_installed_copy_has_the_library_its_command_and_its_types_and_no_cour
         shutil.copy(ROOT / name, source)
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
     pip = [sys.executable, "-m", "pip", "install", *offline, "--target", target]
-    run(*pip, package(source), cwd=tmp_path)
+    run(*pip, *options, package(source), cwd=tmp_path)
+    return target
+
+
+def test_an_editable_install_finds_the_course_from_any_folder(tmp_path):
+    """This is what run.py and environment.yml make, and all that a reader's kernel has."""
+    target = install(str, tmp_path, "--editable")
+    script = f"import site; site.addsitedir({str(target)!r}); import classroom.sealed"
+    run(sys.executable, "-I", "-S", "-c", script, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "package", [build_wheel, pytest.param(commit_to_git, marks=pytest.mark.extra)]
+)
+def test_an_installed_copy_has_the_library_its_command_and_its_types_and_no_course(
+    package, tmp_path, expected_text
+):
+    target = install(package, tmp_path)
 
     def files(folder):
         return {path.relative_to(folder) for path in folder.rglob("*.py")}
