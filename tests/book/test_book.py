@@ -11,8 +11,8 @@ from book import BookError
 from book.formulas import mathml
 from book.prose import translate
 from book.search import POINTER
+from tests.book.sample_book import AWKWARD_SHOWN, PRINTED, build, write_sample
 from tests.chapters import NOTEBOOKS, ROOT, code_cells, each_notebook, in_reading_order, outputs
-from tests.sample_book import AWKWARD_SHOWN, PRINTED, build, write_sample
 
 
 def parse(path):
@@ -30,15 +30,6 @@ def broken_links(site):
             target = (path.parent / unquote(url.path)).resolve() if url.path else path
             if not target.is_file() or (url.fragment and unquote(url.fragment) not in ids[target]):
                 yield f"{path.name}: {url.geturl()}"
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    result = build(ROOT, folder)
-    assert result.returncode == 0, result.stderr
-    assert "WARN" not in result.stderr  # such as an HTML tag that is never closed
-    return folder
 
 
 def test_the_summary_lists_every_chapter_in_order():

@@ -12,12 +12,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from tests.browsing import PHONE
-from tests.browsing import browser as browser
-from tests.browsing import page as page
-from tests.browsing import site as site
+from tests.book.browsing import PHONE
+from tests.book.browsing import browser as browser
+from tests.book.browsing import page as page
+from tests.book.sample_book import build, track, write_sample
 from tests.chapters import CHAPTERS, NOTEBOOKS, ROOT
-from tests.sample_book import build, write_sample
 
 pytestmark = pytest.mark.extra
 
@@ -121,13 +120,15 @@ def test_a_download_comes_with_the_whole_project(hosted, site, tmp_path):
     assert "JupyterLab" in python("run.py", "--help")
     # An installed copy could stand in for a module that is missing, so ask where each came from.
     program = """
-import sys, tutorial_code.teaching.project
+import sys, classroom.project
 from tutorial_code import *
-print(*(m.__file__ for n, m in sys.modules.items() if n.startswith("tutorial_code")), sep="\\n")
+ours = ("tutorial_code", "classroom")
+print(*(m.__file__ for n, m in sys.modules.items() if n.startswith(ours)), sep="\\n")
 """
     modules = python("-c", program).splitlines()
     assert len(modules) > 20 and all(file.startswith(str(project.resolve())) for file in modules)
 
+    track(project)
     result = build(project, tmp_path / "site")
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "site/tutorial-code.zip").read_bytes() == download.value.path().read_bytes()

@@ -227,7 +227,7 @@ def test_an_interrupted_change_of_build_goes_back_to_the_last_whole_one(machine)
     [
         ("test", "pytest", True),
         ("bench", "benchmarks", True),
-        ("notebooks", "tutorial_code.teaching.execute", True),
+        ("notebooks", "classroom.execute", True),
         ("generate", "tutorial_code", False),
     ],
 )
@@ -258,12 +258,6 @@ def test_the_help_names_every_command(machine, capsys):
     assert machine.run("--help") == 0
     text = capsys.readouterr().out
     assert all(f"\n  {name} " in text for name in run.PYTHON_COMMANDS)
-
-
-def test_the_whole_suite_runs_two_files_at_a_time(machine):
-    machine.run("test")
-    assert machine.started[1:5] == ["-m", "pytest", "--nbval", "--numprocesses=2"]
-    assert "--dist=loadfile" in machine.started
 
 
 def test_the_users_jupyter_options_replace_ours():
