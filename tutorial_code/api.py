@@ -71,7 +71,7 @@ def generate(
             end of the context.
         min_new_tokens: no stop can end a row within this many tokens. One number, or a list.
         sampling: a `Sampling`, or a list with one per prompt. None is greedy.
-        n: how many completions each prompt gets. The prompt is computed once for all of them.
+        n: how many completions each prompt gets. They share the prompt's keys.
         top_logprobs: for each new token, also report this many of the model's best ids.
         stop_ids: ids that end a row, besides all of the checkpoint's EOS ids.
         stop: a string, or several, that end a row and are cut from its text. A list of lists has
@@ -142,14 +142,12 @@ def generate_continuous(
     model: Any, prompts: Prompts | Iterable[Prompt | Arrival | None], **options: Any
 ) -> list[Completion]:
     """`generate` for many prompts, at most `max_batch` rows at a time. See `stream_continuous`."""
-    return collect(stream_continuous(model, prompts, **options))
+    return collect(_start_continuous(model, prompts, options, is_stream=False))
 
 
 def stream_continuous(
     model: Any,
     prompts: Prompts | Iterable[Prompt | Arrival | None],
-    *,
-    attention_mask: Tensor | None = None,
     **options: Any,
 ) -> "EventStream":
     """Continuous batching, as an `Event` for each token. It takes the arguments of `Engine`, and
@@ -159,12 +157,7 @@ def stream_continuous(
     as the batch has room, and only the active rows are held. It may yield None for "nothing has
     come yet", and the rows that are running go on.
     """
-    engine = _engine(model, options, is_stream=True)
-    is_lazy = isinstance(prompts, Iterable) and not isinstance(prompts, Sized)
-    if is_lazy and attention_mask is None:
-        return EventStream(_Call(engine, prompts, None, options))
-    given = split_prompts(prompts, attention_mask, options.get("prefix"))
-    return EventStream(_Call(engine, given, len(given), options))
+    return _start_continuous(model, prompts, options, is_stream=True)
 
 
 def collect(events: Iterable[Event]) -> list[Completion]:
@@ -178,30 +171,37 @@ def _arguments(variables: dict[str, Any], function: Callable[..., Any]) -> dict[
     return {name: variables[name] for name in inspect.signature(function).parameters}
 
 
-def _engine(model: Any, options: dict[str, Any], *, is_stream: bool) -> Engine:
+def _engine(model: Any, options: dict[str, Any]) -> Engine:
     """Takes the engine's own arguments out of `options`."""
     own = Engine.__init__.__kwdefaults__ or {}
     given = {name: options.pop(name) for name in own if name in options and name != "tokenizer"}
-    engine = Engine(model, **given)
-    if engine.connector:
-        engine.connector.watches_model = is_stream
-    return engine
+    return Engine(model, **given)
+
+
+def _start_continuous(
+    model: Any, prompts: Any, options: dict[str, Any], *, is_stream: bool
+) -> "EventStream":
+    engine, mask = _engine(model, options), options.pop("attention_mask", None)
+    is_lazy = isinstance(prompts, Iterable) and not isinstance(prompts, Sized) and mask is None
+    given = prompts if is_lazy else split_prompts(prompts, mask, options.get("prefix"))
+    call = _Call(engine, given, None if is_lazy else len(given), options)
+    return EventStream(call, pauses=is_stream or is_lazy)
 
 
 def _start(options: dict[str, Any], *, is_stream: bool) -> "EventStream":
     """`generate` has all its prompts at hand, and wants them done soonest, not answered evenly."""
     prompts, mask = options.pop("prompts"), options.pop("attention_mask")
     shrink, lookahead = options.pop("shrink"), options["lookahead"]
-    engine = _engine(options.pop("model"), options, is_stream=is_stream)
+    engine = _engine(options.pop("model"), options)
     scheduler, runner = engine.scheduler, engine.runner
-    scheduler.token_budget = sys.maxsize
+    scheduler.prefill_budget = sys.maxsize
     scheduler.max_batch = max(runner.max_rows // (lookahead + 1), 16) if shrink else sys.maxsize
     scheduler.shrinks = scheduler.shares_pages = runner.splits_rows = bool(shrink)
     given = split_prompts(prompts, mask, options["prefix"])
     call = _Call(engine, given, len(given), options)
     first = list(call.unfinished.values())[: scheduler.max_batch]
     engine.check_fits_in_memory(sum(map(_sure_length, first)))
-    return EventStream(call)
+    return EventStream(call, pauses=is_stream)
 
 
 def _sure_length(request: Request) -> int:
@@ -216,7 +216,12 @@ def _sure_length(request: Request) -> int:
 class EventStream(Generator[Event, None, None]):
     """A generator of one call's events. Any thread may cancel one of its rows, or close it."""
 
-    def __init__(self, call: "_Call") -> None:
+    def __init__(self, call: "_Call", *, pauses: bool) -> None:
+        """`pauses` says that the caller's code runs between steps, and so may change the model."""
+        engine = call.engine
+        admits_later = call.num_rows is None or call.num_rows > engine.scheduler.max_batch
+        if pauses and (admits_later or engine.prompt_cache is not None):
+            engine.get_connector().watches_model = True
         # Only the generator holds the call, so that the KV cache is freed when it ends.
         self._events, self._num_rows = call.events(), call.num_rows
         self._to_cancel, self._closed = call.to_cancel, call.closed
@@ -253,7 +258,7 @@ class _Call:
         self, engine: Engine, prompts: Any, count: int | None, options: dict[str, Any]
     ) -> None:
         with engine.runner.timing("total"):
-            self.engine, self.options = engine, engine.check_options(count, **options)
+            self.engine, self.options = engine, engine.check_arguments(count, **options)
         self.prompts: Iterator[Prompt | Arrival | None] = iter(prompts if count is None else ())
         self.num_prompts, self.num_rows = 0, None if count is None else count * self.options.n
         self.unfinished: dict[int, Request] = {}  # by row
@@ -278,7 +283,7 @@ class _Call:
                 for row in [row for row in cancelled if row < self.num_prompts * self.options.n]:
                     cancelled.remove(row)  # the others have yet to arrive
                     if row in self.unfinished:
-                        engine.abort(self.unfinished[row])
+                        engine.abort_sample(self.unfinished[row])
                 if not self.unfinished:
                     time.sleep(nap)
                     nap = min(2 * nap, LONGEST_NAP)

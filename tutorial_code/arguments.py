@@ -178,6 +178,7 @@ class Arguments:
             stop_strings=stop_strings,
             decode=self._decode,
             n=self.n,
+            vocab_size=self.model.vocab_size,
             prefix=self.prefix and self.prefix.row(index),
             use_cache=self._use_cache and not reason,
             window=self._window,

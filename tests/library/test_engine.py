@@ -4,6 +4,7 @@ import random
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import tiny
@@ -168,6 +169,42 @@ def test_a_request_that_fails_ends_alone(letters, prompt, processor, error, look
         generate(model, prompt, logits_processors=[processor], **options)
 
 
+@pytest.mark.parametrize("fault", ["raises", "proposes no id"])
+def test_a_request_that_its_proposer_fails_on_ends_alone(fault):
+    @dataclass
+    class Fussy:
+        def max_draft_tokens(self, request):
+            return 1
+
+        def propose(self, requests, limits):
+            bad = lambda: 1 / 0 if fault == "raises" else 999  # noqa: E731
+            return [[DraftToken(bad() if r.ids[0] == 4 else 5)] for r in requests]
+
+    engine = Engine(Scripted([5]), draft=Fussy())
+    bad, good = (engine.add_request([first], max_new_tokens=4) for first in (4, 3))
+    done = finish(engine)
+    assert (done[bad][0].finish_reason, done[good][0].token_ids) == ("error", [5] * 4)
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_a_request_whose_tokenizer_fails_still_ends(aborted):
+    faults = []
+
+    class Failing:
+        def decode(self, ids, **_):
+            return 1 / 0 if faults else "a" * len(ids)
+
+    engine = Engine(Scripted([5]))
+    bad, good = engine.add_request([3], tokenizer=Failing()), engine.add_request([4])
+    events = engine.step()
+    faults.append(1)
+    if aborted:
+        engine.abort_request(bad)
+    done = finish(engine, events)
+    assert isinstance(done[bad][0].error, ZeroDivisionError)
+    assert done[good][0].finish_reason == "length"
+
+
 def test_an_aborted_request_gets_its_last_event_from_the_next_step_also_while_waiting():
     engine = Engine(model := Scripted([5]), max_batch=1)
     running, waiting, last = (engine.add_request([3], n=n, max_new_tokens=3) for n in (1, 2, 1))
@@ -256,7 +293,7 @@ def test_closing_an_idle_stream_from_another_thread_ends_it():
 
 def test_a_new_proposer_needs_no_change_to_the_loop():
     class RepeatsTheLastToken:
-        def max_tokens(self, request):
+        def max_draft_tokens(self, request):
             return 3
 
         def propose(self, requests, limits):

@@ -12,7 +12,7 @@ from tutorial_code import KVCache, generate, generate_continuous
 from tutorial_code.engine.batch import Seq
 from tutorial_code.engine.kv_cache import PagedCache
 from tutorial_code.engine.pages import PageManager
-from tutorial_code.engine.runner import ModelRunner, remaining
+from tutorial_code.engine.runner import ModelRunner, uncomputed
 
 
 class Echo(Scripted):
@@ -49,7 +49,7 @@ def test_the_pages_behave_like_a_list_of_lists(seed):
                 for row in rows:
                     row.ids += itertools.islice(numbers, chance.choice([1, 1, 1, 2, 30]))
                 model.seen = []
-                runner.feed([remaining(row, is_prefill=kind == "prefill") for row in rows])
+                runner.feed([uncomputed(row, is_prefill=kind == "prefill") for row in rows])
                 assert sorted(model.seen) == sorted(row.ids for row in rows * 2)
             case "rewind":  # as after a rejected draft, which is never in a shared page
                 own = [p for p in seq.page_table[-1:] if runner.pages.ref_counts[p] == 1]
@@ -69,7 +69,7 @@ def test_the_pages_behave_like_a_list_of_lists(seed):
 
 def test_one_row_reads_its_pages_where_they_lie():
     runner, seq = ModelRunner(model := Echo()), Seq(list(range(40)))
-    runner.feed([remaining(seq)])
+    runner.feed([uncomputed(seq)])
     assert model.memory == [runner.pool.layers[1][0].data_ptr()]
 
 
@@ -105,14 +105,14 @@ def test_a_request_that_holds_nan_spoils_no_shorter_one(tiny_model):
     model = tiny.hf_model()
     model.get_input_embeddings().weight.data[9] = torch.nan
     runner, seqs = ModelRunner(model), [Seq([9] * 12), Seq([5, 6, 7])]
-    spoilt, sound = runner.feed([remaining(seq) for seq in seqs])
+    spoilt, sound = runner.feed([uncomputed(seq) for seq in seqs])
     assert spoilt.isnan().all() and sound.isfinite().all()
 
 
 @pytest.fixture
 def cache():
     runner, seqs = ModelRunner(Echo(), PageManager(2)), [Seq([1, 2, 3]), Seq([4])]
-    runner.feed([remaining(seq) for seq in seqs])
+    runner.feed([uncomputed(seq) for seq in seqs])
     return PagedCache(runner.pool, seqs, [2, 1])
 
 

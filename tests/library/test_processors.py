@@ -18,7 +18,7 @@ from tutorial_code import (
     hf_generate,
 )
 from tutorial_code.arguments import Arguments
-from tutorial_code.engine.request import Choice, Request
+from tutorial_code.engine.request import Request, SampledToken
 from tutorial_code.engine.runner import ModelRunner
 from tutorial_code.engine.sampler import choose
 from tutorial_code.padding import pad_left
@@ -155,7 +155,7 @@ def test_a_fork_goes_on_as_a_row_with_the_same_past_would(gpt2):
     options = Arguments(model, 1, max_new_tokens=7, **options).of_prompt(0, [3])
 
     def extend(row, token_ids):
-        return [row.append(Choice(token_id, -token_id, 0.0)) for token_id in token_ids]
+        return [row.append(SampledToken(token_id, -token_id, 0.0)) for token_id in token_ids]
 
     start, *giraffe = tokenizer.encode("ab🦒")
     past = [start, giraffe[0]]

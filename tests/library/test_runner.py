@@ -14,7 +14,7 @@ from tutorial_code import (
     score,
 )
 from tutorial_code.engine.batch import Seq
-from tutorial_code.engine.runner import ModelRunner, like_sized, remaining
+from tutorial_code.engine.runner import ModelRunner, group_by_cost, uncomputed
 from tutorial_code.padding import pad_left
 
 LOOPS = [generate, generate_continuous, generate_speculative]
@@ -32,16 +32,16 @@ class Counting(Scripted):
 
 
 def test_rows_are_set_apart_only_where_that_saves_more_than_a_call():
-    assert like_sized([3, 3.3, 3.1], float) == [[3, 3.3, 3.1]]
-    assert like_sized([3, 3.6], float) == [[3, 3.6]]
-    assert like_sized([3, 3.6, 3], float) == [[3, 3], [3.6]]
-    assert like_sized([50, 1, 9, 1, 9.2], float) == [[1, 1], [9, 9.2], [50]]
+    assert group_by_cost([3, 3.3, 3.1], float) == [[3, 3.3, 3.1]]
+    assert group_by_cost([3, 3.6], float) == [[3, 3.6]]
+    assert group_by_cost([3, 3.6, 3], float) == [[3, 3], [3.6]]
+    assert group_by_cost([50, 1, 9, 1, 9.2], float) == [[1, 1], [9, 9.2], [50]]
 
 
 def test_chunks_run_every_token_once_and_end_together():
     model, passes = Scripted([5, 6, 7]), []
     model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].tolist()))
-    work = [remaining(Seq(ids), 2) for ids in ([1, 2, 3, 4, 5], [6, 7])]
+    work = [uncomputed(Seq(ids), 2) for ids in ([1, 2, 3, 4, 5], [6, 7])]
     logits = ModelRunner(model, prefill_chunk=2).feed(work)
     assert passes == [[[1, 2]], [[3, 4], [0, 6]], [[5], [7]]]
     assert [own.argmax(-1).tolist() for own in logits] == [[5, 6], [5, 6]]

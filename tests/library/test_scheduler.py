@@ -23,7 +23,7 @@ from tutorial_code.engine.batch import DraftToken, Seq
 from tutorial_code.engine.drafts import attach_draft_tokens
 from tutorial_code.engine.options import GREEDY, RequestOptions
 from tutorial_code.engine.pages import PageManager, hash_pages, pages_needed
-from tutorial_code.engine.request import Choice, Request
+from tutorial_code.engine.request import Request, SampledToken
 from tutorial_code.engine.scheduler import Scheduler
 
 LONGEST = 24  # a request's prompt and new tokens
@@ -34,6 +34,7 @@ def new_request(ids, max_new_tokens, number=0, n=1, window=None):
     plain = {"open_ended": False, "min_new_tokens": 0, "sampling": GREEDY, "seed": 0}
     plain |= {"top_logprobs": 0, "processors": (), "constraint": None, "stop_ids": {}}
     plain |= {"stop_strings": (), "decode": None, "prefix": None, "use_cache": True}
+    plain |= {"vocab_size": 10}
     own = {"max_new_tokens": max_new_tokens, "n": n, "window": window, "sinks": bool(window)}
     return Request(ids, RequestOptions(**plain, **own), number)
 
@@ -42,7 +43,7 @@ class RandomProposer:
     def __init__(self, dice):
         self.dice = dice
 
-    def max_tokens(self, request):
+    def max_draft_tokens(self, request):
         return 3
 
     def propose(self, requests, limits):
@@ -75,7 +76,7 @@ class Serving(RuleBasedStateMachine):
     def arrive(self, shared, own, new, n, drafts, window):
         request = new_request([1] * shared + own, new, len(self.requests), n, window)
         request.proposers = [RandomProposer(self.dice)] if drafts else []
-        self.requests += (samples := request.samples())
+        self.requests += (samples := request.fork_samples())
         self.scheduler.waiting += samples
 
     @rule()
@@ -100,9 +101,9 @@ class Serving(RuleBasedStateMachine):
         assert oldest is None or self.scheduler.running[0] is oldest
         assert len(self.scheduler.running) <= self.scheduler.max_batch
         prefilled = sum(len(work.span) for work in batch.work if work.is_prefill)
-        assert prefilled <= self.scheduler.token_budget
+        assert prefilled <= self.scheduler.prefill_budget
         attach_draft_tokens(batch.work)
-        SEEN.update(preemptions=batch.num_preempted, copies=len(self.pages.copies))
+        SEEN.update(preemptions=batch.num_preempted, copies=len(self.pages.pending_copies))
         SEEN.update(evictions=len(cached_before - set(self.pages.cached)))
         SEEN.update(hits=sum(map(bool, batch.admitted.values())))
         self.run(batch.work)
@@ -110,7 +111,7 @@ class Serving(RuleBasedStateMachine):
             SEEN.update(forks=len(work.forks))
             for request in (work.seq, *work.forks) if work.num_logits else ():
                 for draft in (*work.draft_tokens, None):
-                    request.append(Choice(self.dice.randrange(2), 0.0, 0.0))
+                    request.append(SampledToken(self.dice.randrange(2), 0.0, 0.0))
                     if request.finished or not draft or draft.token_id != request.ids[-1]:
                         break
                     SEEN["accepted"] += 1
@@ -118,9 +119,9 @@ class Serving(RuleBasedStateMachine):
 
     def run(self, work):
         size, before = self.pages.page_size, dict(self.slots)
-        for target, source in self.pages.copies.items():
+        for target, source in self.pages.pending_copies.items():
             self.slots |= {(target, i): before.get((source, i)) for i in range(size)}
-        self.pages.copies = {}
+        self.pages.pending_copies = {}
         for each in work:  # before any is written: what a row reads was computed in an earlier step
             self.assert_holds(each.seq, each.ids, each.span.start)
         written = [(self.slot(w.seq, p), self.text(w.seq, w.ids, p)) for w in work for p in w.span]

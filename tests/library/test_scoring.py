@@ -68,7 +68,7 @@ PAIRS = st.lists(st.tuples(IDS.map(lambda ids: [6, *ids]), IDS), min_size=1, max
 )
 def test_any_tree_scores_as_plain_passes(tiny_model, family, pairs, max_tokens, chunk, with_prefix):
     runner = ModelRunner(tiny_model(family), prefill_chunk=chunk)
-    runner.max_tokens = max_tokens
+    runner.max_batched_tokens = max_tokens
     prefix = prefill(tiny_model(family), [c[:5] for c, _ in pairs]) if with_prefix else None
     assert_as_in_a_plain_pass(
         score_ids(KVConnector(runner, None), pairs, prefix), pairs, tiny.hf_model(family)

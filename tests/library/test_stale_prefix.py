@@ -19,6 +19,7 @@ from tutorial_code import (
     prefill,
     score,
     stream,
+    stream_continuous,
 )
 
 START, REST, LONG = [5, 6, 7], [8], tiny.random_ids(40)
@@ -154,6 +155,56 @@ def test_kept_keys_are_used_until_they_are_stale(keeping, change):
             run(**options)
     else:
         assert_same(run(**options), expected)
+
+
+def negate_the_keys(model):
+    model.model.layers[0].self_attn.k_proj.weight.data.mul_(-1.5)
+
+
+@pytest.mark.parametrize("given", [iter, list])
+def test_a_continuous_stream_reuses_no_pages_of_the_model_as_it_was(given):
+    model, options = tiny.hf_model(), {"max_new_tokens": 1}
+    events = stream_continuous(model, given([LONG, LONG]), max_batch=1, **options)
+    next(events)
+    negate_the_keys(model)
+    assert_same([next(events).completion], generate(model, LONG, **options))
+
+
+def finish(engine):
+    events = []
+    while engine.has_unfinished_requests():
+        events += engine.step()
+    return [event.completion for event in events if event.completion]
+
+
+def test_a_fork_of_a_prompt_with_stale_keys_is_not_kept():
+    model, cache, options = tiny.hf_model(), PromptCache(), {"max_new_tokens": 3}
+    engine = Engine(model, prefill_chunk=16, prompt_cache=cache)
+    engine.add_request(LONG, n=2, **options)
+    engine.step()
+    negate_the_keys(model)
+    finish(engine)
+    expected = generate(model, LONG, **options)
+    assert_same(generate(model, LONG, prompt_cache=cache, **options), expected)
+
+
+def test_keys_are_tested_again_if_their_test_fails_to_run_and_the_fresh_ones_are_kept():
+    model, strength, cache, faults = tiny.hf_model(), [0.0], PromptCache(), []
+
+    def steer(_, x, y):
+        if faults:
+            raise faults.pop()
+        return y + strength[0] * y.sign()
+
+    model.model.layers[0].mlp.register_forward_hook(steer)
+    generate(model, LONG, max_new_tokens=1, prompt_cache=cache)
+    strength[0], engine = 3.0, Engine(model, prompt_cache=cache)
+    engine.add_request(LONG, max_new_tokens=3)
+    faults.append(MemoryError())
+    with pytest.raises(MemoryError):
+        engine.step()
+    assert_same(finish(engine), generate(model, LONG, max_new_tokens=3))
+    assert cache.tokens >= len(LONG)
 
 
 def test_keys_of_a_reply_that_was_steered_are_not_used_without_the_steering():

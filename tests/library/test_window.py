@@ -19,7 +19,7 @@ from tutorial_code import (
 )
 from tutorial_code.engine.batch import Seq, Work
 from tutorial_code.engine.pages import NULL_PAGE, PageManager
-from tutorial_code.engine.runner import ModelRunner, remaining
+from tutorial_code.engine.runner import ModelRunner, uncomputed
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_every_position_has_the_logits_of_what_it_sees(one_layer, family, sinks,
     (model, hf_model), ids = one_layer(family), tiny.random_ids(29)
     window = 2 if family in ("mistral", "qwen3") else 8  # their own window of 4 reaches a sink
     [got] = ModelRunner(model, prefill_chunk=chunk).feed(
-        [remaining(Seq(ids, window=window, sinks=sinks), 29)]
+        [uncomputed(Seq(ids, window=window, sinks=sinks), 29)]
     )
     expected = [side_by_side(hf_model, ids[:n], window, sinks) for n in range(1, 30)]
     torch.testing.assert_close(got, torch.stack(expected), atol=1e-4, rtol=0)
@@ -72,7 +72,7 @@ def test_ragged_rows_run_on_past_the_context(one_layer, chunk):
 def test_the_angles_do_not_drift_at_a_hundred_million_tokens(one_layer):
     (model, hf_model), ids, skip = one_layer("llama"), tiny.random_ids(12), 10**8
     runner, seq = ModelRunner(model, PageManager(1000)), Seq(ids[:3], window=8, sinks=3)
-    runner.feed([remaining(seq)])
+    runner.feed([uncomputed(seq)])
     seq.page_table += [NULL_PAGE] * (skip // 1000 - 1)
     seq.num_computed_tokens = skip  # after which the chunk fills the whole window
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from ..arguments import Arguments
 from ..checks import check_int, check_memory
 from ..engine.pages import PageManager
-from ..engine.request import Choice, Request
-from ..engine.runner import ModelRunner, remaining
-from ..engine.sampler import processed, top_logprobs
+from ..engine.request import Request, SampledToken
+from ..engine.runner import ModelRunner, uncomputed
+from ..engine.sampler import apply_processors, top_logprobs
 from ..results import Completion
 from ..reuse.connector import KVConnector
 from ..reuse.prefix import Prefix
@@ -111,7 +111,10 @@ class Search:
         first = parents[0].request
         length, is_last = len(first.token_ids) + 1, len(first.ids) + 1 == first.max_length
         totals = torch.stack(
-            [processed(b.request, own) + b.total for b, own in zip(parents, logprobs, strict=True)]
+            [
+                apply_processors(b.request, own) + b.total
+                for b, own in zip(parents, logprobs, strict=True)
+            ]
         )
         if not totals.amax() < math.inf or logprobs.isnan().any():
             raise ValueError(f"row {first.row}: the logits contain NaN or infinity")
@@ -123,7 +126,9 @@ class Search:
                 break
             number, token_id = divmod(index, totals.shape[1])
             child = parents[number].request.fork()
-            choice = Choice(token_id, float(logprobs[number, token_id]), 0.0, dict(tops[number]))
+            choice = SampledToken(
+                token_id, float(logprobs[number, token_id]), 0.0, dict(tops[number])
+            )
             if (done := child.append(choice).completion) is None:
                 pages.fork(parents[number].request, child)
                 self.beams.append(Beam(child, total))
@@ -172,7 +177,7 @@ def _search_together(runner: ModelRunner, connector: KVConnector, searches: list
     while searches := [search for search in searches if search.beams]:
         requests = [beam.request for search in searches for beam in search.beams]
         is_prefill = not requests[0].token_ids
-        logits = runner.feed([remaining(request, is_prefill=is_prefill) for request in requests])
+        logits = runner.feed([uncomputed(request, is_prefill=is_prefill) for request in requests])
         if runner.recorder:
             runner.recorder.step([request.row for request in requests])
         logprobs = torch.cat(logits).float().log_softmax(-1).split([len(s.beams) for s in searches])

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..cache import KVCache
 from ..checks import check_context, check_ids, warn
 from ..engine.batch import Seq
-from ..engine.runner import IGNORES_CACHE, ModelRunner, remaining
+from ..engine.runner import IGNORES_CACHE, ModelRunner, uncomputed
 from ..reuse.connector import KVConnector
 from ..reuse.fingerprint import take_fingerprint
 from ..reuse.prefix import Prefix, ends_in_text
@@ -38,7 +38,7 @@ def prefill(
     for seq in seqs:
         check_context(f"prompt {seq.row}", len(seq.ids), 0, runner.context_length)
     connector.load_all({seq: (prefix and prefix.row(seq.row), len(seq.ids) - 1) for seq in seqs})
-    logits = runner.feed([remaining(seq, is_prefill=True) for seq in seqs])
+    logits = runner.feed([uncomputed(seq, is_prefill=True) for seq in seqs])
     none = torch.empty(0, runner.vocab_size, device=runner.device)
     with runner.timing("cache"):
         fingerprint = take_fingerprint(runner)

@@ -53,7 +53,7 @@ class Batch(Generic[S]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class ModelInput:
     """One forward pass, with no pads. Each list has an entry for each row."""
 
     tokens: list[Sequence[int]]  # the ids that run now, which may be none
@@ -64,7 +64,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class ForwardPass:
+class ForwardContext:
     """What `current_pass` tells a hook. Each list has an entry for each row of the pass."""
 
     requests: list[int]

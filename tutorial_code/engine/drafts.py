@@ -5,55 +5,74 @@ A proposer only changes how many steps a request takes. The sampler decides what
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 
-from ..checks import check_context, check_int
+from ..checks import check_context, check_ids
 from ..sampling import draw
 from ..text.tokenising import common_length
 from .batch import DraftToken, Seq, Work
 from .request import Request
-from .runner import ModelRunner, remaining
-from .sampler import failing_alone, noise_seed, penalised
+from .runner import ModelRunner, uncomputed
+from .sampler import apply_penalties, catching_errors, noise_seed
 
 Draft = list[DraftToken]
 MAX_FORCED = 16  # tokens for a request in one step; each needs logits, which take memory
 MAX_PADDING = 512  # how many ids a draft model's vocabulary may differ by, or 2% if that is more
 
 
-@runtime_checkable
 class Proposer(Protocol):
-    def max_tokens(self, request: Request) -> int:
-        """The most that it would propose in the next step. The scheduler allocates their slots."""
+    """It may also have `check_request(request)`, to refuse one when it is added."""
+
+    def max_draft_tokens(self, request: Request) -> int:
+        """The most that it would propose now. This must not change until the request does."""
 
     def propose(self, requests: list[Request], limits: list[int]) -> list[Draft]:
         """For each request, the tokens that may follow its `ids`: from none up to its limit."""
 
 
 def make_proposer(draft: Any, lookahead: int, runner: ModelRunner) -> Proposer:
-    """From the engine's arguments of these names."""
-    if check_int("lookahead", lookahead, 0) == 0 and not isinstance(draft, Proposer):
-        raise ValueError("draft needs lookahead, the number of draft tokens in a step: try 3")
-    if isinstance(draft, Proposer):
+    """The proposer that an engine's `draft` and `lookahead` ask for."""
+    if hasattr(draft, "propose"):
+        if lookahead:
+            raise ValueError("a proposer says how many draft tokens it makes: leave out lookahead")
         return draft
-    return PromptLookup(lookahead) if draft is None else DraftModel(draft, lookahead, runner)
+    if not lookahead:
+        raise ValueError("draft needs lookahead, the number of draft tokens in a step: try 3")
+    return NgramProposer(lookahead) if draft is None else DraftModel(draft, lookahead, runner)
 
 
 def attach_draft_tokens(work: Sequence[Work[Request]]) -> None:
     """Lengthen each request's work by the draft of the first of its proposers that has one."""
     waiting = [each for each in work if each.max_draft_tokens]
-    for proposer in dict.fromkeys(p for each in waiting for p in each.seq.proposers):
-        asking = [w for w in waiting if proposer in w.seq.proposers and not w.draft_tokens]
-        limits = [min(w.max_draft_tokens, proposer.max_tokens(w.seq)) for w in asking]
-        drafts = proposer.propose([w.seq for w in asking], limits) if asking else []
-        for each, limit, draft in zip(asking, limits, drafts, strict=True):
-            if draft := draft[:limit]:
-                each.draft_tokens, each.num_logits = draft, len(draft) + 1
-                each.ids = [*each.ids, *(token.token_id for token in draft)]
-                each.span = range(each.span.start, len(each.ids))
+    for number, proposer in {id(p): p for w in waiting for p in w.seq.proposers}.items():
+        asking = [w for w in waiting if number in map(id, w.seq.proposers) and not w.draft_tokens]
+        try:
+            _attach(proposer, asking)
+        except Exception:  # find the requests that cause it, so that they fail alone
+            for each in asking:
+                with catching_errors(each.seq):
+                    _attach(proposer, [each])
+
+
+def _attach(proposer: Proposer, work: list[Work[Request]]) -> None:
+    limits = [min(each.max_draft_tokens, proposer.max_draft_tokens(each.seq)) for each in work]
+    drafts = proposer.propose([each.seq for each in work], limits) if work else []
+    found = [
+        (
+            each,
+            draft,
+            check_ids("a draft", [t.token_id for t in draft], each.seq.options.vocab_size),
+        )
+        for each, limit, whole in zip(work, limits, drafts, strict=True)
+        if (draft := whole[:limit])
+    ]
+    for each, draft, ids in found:
+        each.ids, each.draft_tokens, each.num_logits = [*each.ids, *ids], draft, len(ids) + 1
+        each.span = range(each.span.start, len(each.ids))
 
 
 @dataclass(eq=False)
@@ -62,7 +81,7 @@ class JumpForward:
 
     max_rows: int  # of logits in a step
 
-    def max_tokens(self, request: Request) -> int:
+    def max_draft_tokens(self, request: Request) -> int:
         return MAX_FORCED if request.token_ids else 0  # forks can share a prompt's logits
 
     def propose(self, requests: list[Request], limits: list[int]) -> list[Draft]:
@@ -70,19 +89,18 @@ class JumpForward:
         for request, limit, draft in zip(requests, limits, drafts, strict=True):
             limit = min(limit, self.max_rows // len(requests) - 1)
             if limit > 0 and (constraint := request.options.constraint):
-                with failing_alone(request):
-                    draft += map(DraftToken, constraint.forced_ids(request.states[-1], limit))
+                draft += map(DraftToken, constraint.forced_ids(request.states[-1], limit))
         return drafts
 
 
-class PromptLookup:
-    """N-gram lookup: proposes what followed the request's last tokens earlier in its own text."""
+class NgramProposer:
+    """Prompt lookup: proposes what followed the request's last tokens earlier in its own text."""
 
     def __init__(self, lookahead: int) -> None:
         self.lookahead = lookahead
         self._indexes: WeakKeyDictionary[Request, PairIndex] = WeakKeyDictionary()
 
-    def max_tokens(self, request: Request) -> int:
+    def max_draft_tokens(self, request: Request) -> int:
         return self.lookahead
 
     def propose(self, requests: list[Request], limits: list[int]) -> list[Draft]:
@@ -146,7 +164,7 @@ class DraftModel:
         name, new = f"prompt {request.request_id}, for the draft model", request.options
         check_context(name, len(request.ids), new.max_new_tokens, self.runner.context_length)
 
-    def max_tokens(self, request: Request) -> int:
+    def max_draft_tokens(self, request: Request) -> int:
         return self.lookahead
 
     def propose(self, requests: list[Request], limits: list[int]) -> list[Draft]:
@@ -155,12 +173,11 @@ class DraftModel:
         seqs = [self._catch_up(request) for request in requests]
         drafts: list[Draft] = [[] for _ in requests]
         for ahead in range(max(limits)):
-            rows = [row for row, r in enumerate(requests) if ahead < limits[row] and not r.error]
-            work = [remaining(seqs[row], is_prefill=not seqs[row].page_table) for row in rows]
+            rows = [row for row, limit in enumerate(limits) if ahead < limit]
+            work = [uncomputed(seqs[row], is_prefill=not seqs[row].page_table) for row in rows]
             for row, logits in zip(rows, self.runner.feed(work), strict=True):
-                with failing_alone(requests[row]):
-                    drafts[row].append(self._draw(requests[row], logits[0].float(), drafts[row]))
-                    seqs[row].ids += self._readable([drafts[row][-1].token_id])
+                drafts[row].append(self._draw(requests[row], logits[0].float(), drafts[row]))
+                seqs[row].ids += self._readable([drafts[row][-1].token_id])
         return drafts
 
     def _catch_up(self, request: Request) -> Seq:
@@ -179,7 +196,7 @@ class DraftModel:
     def _draw(self, request: Request, logits: torch.Tensor, draft: Draft) -> DraftToken:
         """The request's processors are left out, as they see only the tokens that it keeps."""
         logits = F.pad(logits, (0, self._vocab_size - len(logits)), value=-torch.inf)  # or cuts
-        logits = penalised(request, logits, [token.token_id for token in draft])
+        logits = apply_penalties(request, logits, [token.token_id for token in draft])
         try:
             token_ids, probs = request.options.sampling.candidates(logits)
         except ValueError as error:

@@ -1,12 +1,9 @@
 """The engine: one loop of schedule, run and update. Start reading at `Engine.step`."""
 
-import itertools
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
-
-from torch import Tensor
 
 from ..arguments import Arguments
 from ..checks import check_int, check_memory
@@ -16,7 +13,7 @@ from ..reuse.prompt_cache import PromptCache
 from ..text.tokenising import Prompt, Tokenizer, split_prompts
 from ..tools.trace import Trace
 from .batch import Batch
-from .drafts import MAX_FORCED, DraftModel, JumpForward, attach_draft_tokens, make_proposer
+from .drafts import MAX_FORCED, JumpForward, attach_draft_tokens, make_proposer
 from .pages import PageManager, pages_needed
 from .request import Request
 from .runner import ModelRunner
@@ -38,8 +35,8 @@ class Engine:
         page_size: tokens per page. Requests share the full pages that their prompts have in common.
         prefill_chunk: the most prompt tokens in one step.
         prompt_cache: a `PromptCache`, which keeps keys beyond this engine's life.
-        draft: a smaller model with the same vocabulary, which proposes the draft tokens. With None,
-            they are looked up in each request's own text.
+        draft: what proposes the draft tokens: a smaller model with the same vocabulary, a
+            `Proposer` of `drafts.py`, or None to look them up in each request's own text.
         lookahead: the most draft tokens for a request in one step. 0 turns speculation off.
         trace: a `Trace` to fill.
     """
@@ -66,31 +63,30 @@ class Engine:
             pages.max_pages = pages_needed(check_int("cache_tokens", cache_tokens, 1), page_size)
             self.check_fits_in_memory(pages.max_pages * page_size)
         speculates = check_int("lookahead", lookahead, 0) or draft is not None
-        self.proposers = [make_proposer(draft, lookahead, runner)] if speculates else []
+        self.proposer = make_proposer(draft, lookahead, runner) if speculates else None
         self._jump_forward = JumpForward(runner.max_rows)
         self.connector: KVConnector | None = None
-        if prompt_cache is not None:
-            self._connect()
 
-        # Other threads only append to the two queues, which `step` empties, so there is no lock.
+        # Other threads append to these two queues, and only `step` empties them.
         self._added: deque[tuple[list[Request], float]] = deque()
         self._aborted: deque[Request] = deque()
         self._unfinished: dict[int, list[Request]] = {}  # until their last events are handed out
         self._events: list[Event] = []  # these wait here if a Ctrl-C cuts a step short
-        self._numbers: Iterator[int] = itertools.count()
-        self._last_number = -1
+        self._num_requests, self._adding = 0, threading.RLock()
+        if prompt_cache is not None:
+            self.get_connector()
         if runner.recorder:
             runner.recorder.pause()
 
     def step(self) -> list[Event]:
-        """One forward pass over the running requests. Returns the events that it gave."""
+        """Schedule, run and sample once. Returns the events that this gave."""
         with self.runner.timing("decode"):
             self._take_arrivals_and_aborts()
             batch = self._schedule()  # admit, chunk, preempt
             if any(work.max_draft_tokens for work in batch.work):
                 attach_draft_tokens(batch.work)
             logits = self.runner.run(batch.work)
-            if self.runner.tells_rows_apart and self.scheduler.shares_pages:
+            if self.runner.hook_reads_rows and self.scheduler.shares_pages:
                 self.scheduler.stop_sharing(batch)
             for event in sample(batch.work, logits, self.runner.check_overflow):  # verify, stop
                 self._events.append(event)
@@ -99,75 +95,56 @@ class Engine:
 
     def add_request(self, prompt: Prompt, **options: Any) -> int:
         """Queue a prompt, with `generate`'s options for it. Returns the `request` of its events."""
-        mask: Tensor | None = options.pop("attention_mask", None)
-        if (
-            len(
-                prompts := split_prompts(
-                    [[]] if isinstance(prompt, list) and not prompt else prompt, mask
-                )
-            )
-            != 1
-        ):
+        is_empty = isinstance(prompt, list) and not prompt
+        prompts = split_prompts([[]] if is_empty else prompt, options.pop("attention_mask", None))
+        if len(prompts) != 1:
             raise ValueError(f"add_request takes one prompt, but got {len(prompts)}")
-        checked = self.check_options(1, **{"tokenizer": self.tokenizer} | options)
-        requests = self.make_requests(checked, 0, prompts[0])
-        self._connect().watches_model = True  # the model may change between any two steps
-        number = next(self._numbers)
-        for request in requests:
-            request.request_id = number
-        self.submit(requests)
-        self._last_number = max(self._last_number, number)
-        return number
+        self.get_connector().watches_model = True  # the model may change between any two steps
+        arguments = self.check_arguments(1, **{"tokenizer": self.tokenizer} | options)
+        requests = self.make_requests(arguments, 0, prompts[0])
+        with self._adding:
+            for request in requests:
+                request.request_id = self._num_requests
+            self.submit(requests)
+        return requests[0].request_id
 
     def abort_request(self, request: int) -> None:
         """End a request. The next step gives its last event, unless it has finished already."""
-        if check_int("request", request, 0) > self._last_number and request not in self._unfinished:
+        if check_int("request", request, 0) >= self._num_requests:
             raise ValueError(f"there is no request {request} to abort")
         self._aborted.extend(self._unfinished.get(request, ()))
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._unfinished)
 
-    # `add_request` in three parts, for `api.py`, whose options may cover many prompts.
+    # The parts of `add_request`, for `api.py`, whose arguments may cover many prompts.
 
-    def check_options(self, num_prompts: int | None, **options: Any) -> Arguments:
+    def check_arguments(self, num_prompts: int | None, **options: Any) -> Arguments:
         if options.get("prefix") is not None:
-            self._connect().check_prefix(options["prefix"])
+            self.get_connector().check_prefix(options["prefix"])
         return Arguments(self.runner, num_prompts, **options)
 
-    def make_requests(self, options: Arguments, number: int, prompt: Prompt) -> list[Request]:
-        """A prompt's `n` requests. All that can be wrong with it is found here."""
-        ids = options.encode(number, prompt)
-        request = Request(ids, options.of_prompt(number, ids), number)
+    def make_requests(self, arguments: Arguments, index: int, prompt: Prompt) -> list[Request]:
+        """The `n` requests of the prompt at this index. All that can be wrong is found here."""
+        ids = arguments.encode(index, prompt)
+        request = Request(ids, arguments.of_prompt(index, ids), index)
         if self.prompt_cache is not None:
-            self._connect().check_can_keep(request, request.max_length)
-        request.proposers = list(self.proposers)
+            self.get_connector().check_can_keep(request, request.max_length)
+        if self.proposer is not None:
+            getattr(self.proposer, "check_request", lambda _: None)(request)
+            request.proposers.append(self.proposer)
         if request.options.constraint and request.use_cache:
             request.proposers.append(self._jump_forward)
-        for proposer in self.proposers:
-            if isinstance(proposer, DraftModel):
-                proposer.check_request(request)
-        size = request.max_length
-        if request.window:  # a chunk or a draft comes on top, and three pages may be part used
-            ahead = self.scheduler.prefill_chunk + MAX_FORCED + request.max_draft_tokens()
-            size = min(
-                size, request.sinks + request.window + ahead + 3 * self.runner.pages.page_size
-            )
-        if request.use_cache and size > (self.cache_tokens or size):
-            why = ", which max_new_tokens=None allows," if request.options.open_ended else ""
-            raise ValueError(
-                f"prompt {number}: {len(ids)} prompt tokens and {request.options.max_new_tokens} "
-                f"new tokens{why} can never fit in cache_tokens={self.cache_tokens}"
-            )
-        if request.use_cache and self.cache_tokens is None:
-            self.check_fits_in_memory(min(size, len(ids)) if request.options.open_ended else size)
-        return request.samples()
+        if request.use_cache:
+            self._check_size(request)
+        return request.fork_samples()
 
     def submit(self, requests: list[Request], arrived: float | None = None) -> None:
-        self._unfinished[requests[0].request_id] = list(requests)
+        self._num_requests += 1
+        self._unfinished[requests[0].request_id] = requests
         self._added.append((requests, arrived or time.perf_counter()))
 
-    def abort(self, request: Request) -> None:
+    def abort_sample(self, request: Request) -> None:
         self._aborted.append(request)
 
     def check_fits_in_memory(self, num_tokens: int) -> None:
@@ -176,20 +153,40 @@ class Engine:
         nbytes = (num_tokens - pool.capacity) * pool.bytes_per_token
         check_memory(f"a cache of {num_tokens:,} tokens", nbytes, pool.device)
 
-    def _connect(self) -> KVConnector:
-        if self.connector is None:
-            reset = self.scheduler.reset_prefix_cache
-            self.connector = KVConnector(self.runner, self.prompt_cache, on_model_change=reset)
-            self.scheduler.connector = self.connector
-        return self.connector
+    def get_connector(self) -> KVConnector:
+        """Only a call whose keys may outlive its model needs one, so it is made at first use."""
+        with self._adding:
+            if self.connector is None:
+                reset = self.scheduler.reset_prefix_cache
+                self.connector = KVConnector(self.runner, self.prompt_cache, on_model_change=reset)
+                self.scheduler.connector = self.connector
+            return self.connector
+
+    def _check_size(self, request: Request) -> None:
+        """A request that fits alone is sure to end, since it preempts all that came after it."""
+        size, prompt, options = request.max_length, len(request.ids), request.options
+        if request.window:
+            # A page may be part used at the end of the sinks, and at each end of the window.
+            rounding = 3 * self.runner.pages.page_size
+            ahead = self.scheduler.prefill_chunk + max(MAX_FORCED, request.max_draft_tokens())
+            size = min(size, request.sinks + request.window + ahead + rounding)
+        if self.cache_tokens is None:
+            self.check_fits_in_memory(min(size, prompt) if options.open_ended else size)
+        elif size > self.cache_tokens:
+            why = ", which max_new_tokens=None allows," if options.open_ended else ""
+            raise ValueError(
+                f"prompt {request.request_id}: {prompt} prompt tokens and {options.max_new_tokens} "
+                f"new tokens{why} can never fit in cache_tokens={self.cache_tokens}"
+            )
 
     def _take_arrivals_and_aborts(self) -> None:
-        # An abort comes after its request, so all that these abort have been added by now.
-        aborted = [self._aborted.popleft() for _ in range(len(self._aborted))]
+        # Count the aborts first, so that each one's request is among those that are counted next.
+        num_aborted = len(self._aborted)
+        num_added = len(self._added)
         if self.connector:
-            self.connector.before_step(has_arrivals=bool(self._added))
-        while self._added:
-            requests, arrived = self._added.popleft()
+            self.connector.before_step(has_arrivals=num_added > 0)
+        aborted = [self._aborted.popleft() for _ in range(num_aborted)]
+        for requests, arrived in (self._added.popleft() for _ in range(num_added)):
             self.scheduler.waiting += requests
             if self.runner.recorder:
                 self.runner.recorder.arrived(requests, arrived)
@@ -198,16 +195,19 @@ class Engine:
         self._events += [request.end("cancelled") for request in aborted if not request.finished]
 
     def _schedule(self) -> Batch[Request]:
-        batch = self.scheduler.schedule()
-        if self.connector and self.connector.found_stale_keys(
-            {request: request.options.prefix for request in batch.admitted}
-        ):
-            for request in reversed(batch.admitted):
-                self.scheduler.preempt(request)
-            batch = self.scheduler.schedule()
-        if self.runner.recorder:
-            self.runner.recorder.scheduled(batch)
-        return batch
+        """The scheduler's batch, once the keys that it reuses are known to be fresh."""
+        while True:
+            batch, is_fresh = self.scheduler.schedule(), False
+            try:
+                reused = {request: request.options.prefix for request in batch.admitted}
+                is_fresh = not (self.connector and self.connector.found_stale_keys(reused))
+            finally:  # also after an exception, so that the next step tests them again
+                for request in () if is_fresh else reversed(batch.admitted):
+                    self.scheduler.preempt(request)
+            if is_fresh:
+                if self.runner.recorder:
+                    self.runner.recorder.scheduled(batch)
+                return batch
 
     def _hand_out_events(self, batch: Batch[Request]) -> list[Event]:
         events = sorted(self._events, key=lambda event: (event.request, event.row))

@@ -30,20 +30,20 @@ class KVPool:
         self.pages, self.bytes_per_token, self.device = pages, bytes_per_token, device
         self.capacity = 0  # in slots
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, each [Hkv, slots, D]
-        # By slot, a number that changes with its content, so that a `Rectangle` can follow it.
+        # By slot, a number that changes with its content, so that a `GatheredKV` can follow it.
         self.versions, self._writes = torch.zeros(0, dtype=torch.long, device="cpu"), 1
 
     def sync(self) -> None:
         """Catch up with the page manager: grow to hold all its pages, and make its copies."""
         pages, size = self.pages, self.pages.page_size
         if (needed := len(pages.ref_counts) * size) > self.capacity:
-            spare = max(needed // 4, 128) if self.capacity else 0  # growing copies the whole pool
+            spare = max(needed // 4, 128 if self.capacity else 0)  # growing copies the whole pool
             self._grow(min(needed + spare, (pages.max_pages or needed + spare) * size))
-        if pages.copies:
-            count = len(pages.copies) * size
-            targets = self.slots(list(pages.copies), range(count))
-            self.copy(targets, self, self.slots(list(pages.copies.values()), range(count)))
-            pages.copies = {}
+        if pages.pending_copies:
+            count = len(pages.pending_copies) * size
+            targets = self.slots(list(pages.pending_copies), range(count))
+            self.copy(targets, self, self.slots(list(pages.pending_copies.values()), range(count)))
+            pages.pending_copies = {}
 
     def slots(self, page_table: Sequence[int], positions: range) -> Tensor:
         size, table = self.pages.page_size, torch.tensor(page_table, device="cpu").long()
@@ -89,7 +89,7 @@ class KVPool:
 
 
 @dataclass(eq=False)
-class Rectangle:
+class GatheredKV:
     """Gathered keys and values that are kept for the next step, which gathers only what changed.
 
     Gathering every row anew would make a decode step with a long context 1.4 times as slow.
@@ -107,7 +107,7 @@ class PagedCache:
         self.pool, self.seqs, self.lengths = pool, seqs, lengths
 
     def slots_for(
-        self, rows: Sequence[int], positions: Tensor, rectangle: Rectangle | None = None
+        self, rows: Sequence[int], positions: Tensor, rectangle: GatheredKV | None = None
     ) -> "Slots":
         return Slots(self, rows, positions, rectangle)
 
@@ -128,7 +128,11 @@ class Slots:
     key_positions: Tensor | None = None  # with a window, [B, S]: each key's token, or -1 for none
 
     def __init__(
-        self, cache: PagedCache, rows: Sequence[int], positions: Tensor, rectangle: Rectangle | None
+        self,
+        cache: PagedCache,
+        rows: Sequence[int],
+        positions: Tensor,
+        rectangle: GatheredKV | None,
     ) -> None:
         self.cache, self.rows, self.positions = cache, list(rows), positions
         if positions.ndim != 2 or len(positions) != len(rows):
@@ -149,9 +153,9 @@ class Slots:
         self._written: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # layer -> k, positions
 
         S = max(max(map(max, given)), 0) + 1
-        self._run = self._adjacent_slots(S)
-        self._rectangle = None if self._run else rectangle
-        if not self._run:
+        self._contiguous = self._adjacent_slots(S)
+        self._rectangle = None if self._contiguous else rectangle
+        if not self._contiguous:
             slots = self._ring_slots(S) if self.seqs[0].window else self._row_slots(S)
             self.shape, self._sources = slots.shape, slots.flatten().to(device)
             if rectangle:
@@ -191,8 +195,8 @@ class Slots:
         return keys, values
 
     def _read(self, layer: int, stores: tuple[Tensor, Tensor]) -> list[Tensor]:
-        if self._run:  # one row in adjacent pages needs no copy
-            return [store[None, :, self._run] for store in stores]
+        if self._contiguous:  # one row in adjacent pages needs no copy
+            return [store[None, :, self._contiguous] for store in stores]
         (B, S), rectangle = self.shape, self._rectangle
         if rectangle and layer in rectangle.layers:
             rows, columns, slots = self._changed

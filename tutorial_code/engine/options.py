@@ -26,6 +26,7 @@ class RequestOptions:
     stop_strings: tuple[str, ...]
     decode: Callable[[list[int]], str] | None  # None if there is no tokenizer
     n: int
+    vocab_size: int
     prefix: Prefix | None  # of one row, which holds the start of the prompt
     use_cache: bool
     window: int | None

@@ -41,7 +41,7 @@ class PageManager:
         self.free_pages: OrderedDict[int, None] = OrderedDict()
         self.cached: dict[bytes, int] = {}  # hash -> a full page whose keys are computed
         self._hash_of: dict[int, bytes] = {}
-        self.copies: dict[int, int] = {}  # target -> source, to be copied before the next pass
+        self.pending_copies: dict[int, int] = {}  # target -> source, for before the next pass
 
     def find_cached(self, seq: Seq, num_tokens: int) -> list[int]:
         """The cached pages that hold the longest start of the sequence's first `num_tokens`."""
@@ -71,18 +71,18 @@ class PageManager:
             self._share(seq, cached, len(cached) * size)
         if must_copy:  # copy-on-write: a fork still needs the page as it is
             own, shared = self._take_page(), table[last]
-            self.copies[own] = shared
+            self.pending_copies[own] = shared
             table[last] = own
             self._release([shared])
         table += sorted(self._take_page() for _ in range(num_new))  # adjacent ones read fastest
         return True
 
-    def mark_computed(self, seq: Seq, num_tokens: int, *, caches: bool = True) -> None:
+    def mark_computed(self, seq: Seq, num_tokens: int, *, cache_pages: bool = True) -> None:
         """Note that so many tokens have their keys. Only now can others find their full pages."""
         table, size = seq.page_table, self.page_size
         filled = range(seq.num_computed_tokens // size, num_tokens // size)
         seq.num_computed_tokens = num_tokens
-        for index in filled if caches and seq.cacheable else ():
+        for index in filled if cache_pages and seq.cacheable else ():
             if (page_hash := self.hashes(seq)[index]) not in self.cached:
                 self._hash_of[table[index]] = page_hash
                 self.cached[page_hash] = table[index]
@@ -96,10 +96,12 @@ class PageManager:
     def fork(self, parent: Seq, child: Seq) -> None:
         """Let the child share all that the parent has computed."""
         used = parent.page_table[: pages_needed(parent.num_computed_tokens, self.page_size)]
+        child.cacheable = parent.cacheable
         self._share(child, used, parent.num_computed_tokens)
 
     def free(self, seq: Seq) -> None:
         table, seq.num_computed_tokens, seq.page_table = seq.page_table, 0, []
+        seq.cacheable = seq.use_cache and seq.window is None  # any stale keys are gone
         self._release(reversed(table))  # so a text's first pages, the most shared, are evicted last
 
     def reset_prefix_cache(self) -> None:
@@ -144,7 +146,7 @@ class PageManager:
         if page in self._hash_of:  # evict it
             del self.cached[self._hash_of.pop(page)]
         del self.free_pages[page]
-        self.copies.pop(page, None)
+        self.pending_copies.pop(page, None)
         self.ref_counts[page] = 1
         return page
 

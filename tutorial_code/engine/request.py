@@ -18,7 +18,7 @@ from .options import RequestOptions
 
 
 @dataclass(frozen=True)
-class Choice:
+class SampledToken:
     """A request's next token, as the sampler chose it."""
 
     token_id: int
@@ -42,7 +42,7 @@ class Request(Seq):
         self.proposers: list[Any] = []  # of draft tokens, as in `drafts.py`
         self.states = [processor.start(list(prompt_ids)) for processor in options.processors]
         self._history: tuple[Tensor, Tensor] | None = None
-        self._choices: list[Choice] = []
+        self._choices: list[SampledToken] = []
         self._stop_reason: int | str | None = None
         self._text: RowText | None = None
         if options.constraint and options.constraint.is_stuck(self.states[-1]):
@@ -58,7 +58,7 @@ class Request(Seq):
     def finished(self) -> bool:
         return self.finish_reason is not None
 
-    def append(self, choice: Choice) -> Event:
+    def append(self, choice: SampledToken) -> Event:
         """Record the next token, and see whether it ends the request. Stop rules go here."""
         token_id, options, constraint = choice.token_id, self.options, self.options.constraint
         self.ids.append(token_id)
@@ -94,13 +94,17 @@ class Request(Seq):
 
     def end(self, reason: FinishReason) -> Event:
         """Finish with no new token. This last event has whatever text was held back."""
-        self.finish_reason = reason
-        piece = None if self._text is None else self._text.add(None, may_stop=False, last=True)
+        self.finish_reason, piece = reason, None
+        try:
+            if self._text is not None:
+                piece = self._text.add(None, may_stop=False, last=True)
+        except Exception as error:  # from its tokenizer
+            self.finish_reason, self.error = "error", self.error or error
         return self._event(None, piece)
 
     def max_draft_tokens(self) -> int:
         """How many the next step may verify. The bonus token that follows them needs room too."""
-        most = max((proposer.max_tokens(self) for proposer in self.proposers), default=0)
+        most = max((proposer.max_draft_tokens(self) for proposer in self.proposers), default=0)
         return max(min(most, self.max_length - len(self.ids) - 1), 0)
 
     def history(self) -> tuple[Tensor, Tensor]:
@@ -119,7 +123,7 @@ class Request(Seq):
         child._text = None if self._text is None else self._text.fork()
         return child
 
-    def samples(self) -> list["Request"]:
+    def fork_samples(self) -> list["Request"]:
         """This request and its forks, `n` in all, which differ in their seeds."""
         forks = [self.fork() for _ in range(1, self.options.n)]
         for sample, fork in enumerate(forks, start=1):
@@ -129,7 +133,7 @@ class Request(Seq):
             )
         return [self, *forks]
 
-    def _event(self, choice: Choice | None, piece: str | None) -> Event:
+    def _event(self, choice: SampledToken | None, piece: str | None) -> Event:
         completion, wants_top = None, self.options.top_logprobs > 0
         if self.finish_reason is not None:
             completion = Completion(

@@ -23,8 +23,8 @@ from ..models.overrides import call_with, without_dropout
 from ..models.packable import Packable
 from ..models.protocol import Cache
 from ..tools.trace import Recorder, Trace
-from .batch import ForwardPass, Seq, Step, Work
-from .kv_cache import KVPool, PagedCache, Rectangle
+from .batch import ForwardContext, ModelInput, Seq, Work
+from .kv_cache import GatheredKV, KVPool, PagedCache
 from .pages import PageManager
 
 Row = TypeVar("Row")
@@ -32,14 +32,16 @@ IGNORES_CACHE = "the model never calls cache.update, so it runs uncached"
 _CURRENT: ContextVar[tuple["ModelRunner", list[Work]]] = ContextVar("current pass")
 
 
-def current_pass() -> ForwardPass | None:
+def current_pass() -> ForwardContext | None:
     """For a hook: which rows and positions the pass that is under way holds. None outside one."""
     if (current := _CURRENT.get(None)) is None:
         return None
     runner, work = current
-    runner.tells_rows_apart = True
+    runner.hook_reads_rows = True
     seqs = [each.seq for each in work]
-    return ForwardPass([s.request_id for s in seqs], [s.row for s in seqs], [w.span for w in work])
+    return ForwardContext(
+        [s.request_id for s in seqs], [s.row for s in seqs], [w.span for w in work]
+    )
 
 
 class ModelRunner:
@@ -76,35 +78,36 @@ class ModelRunner:
         self.prefill_chunk = check_int("prefill_chunk", prefill_chunk, 1)
         self.recorder = None if trace is None else Recorder(trace, self.device)
         self.splits_rows = True  # if not, every pass has every row, in the order given
-        self.tells_rows_apart = False  # a hook has asked which rows a pass holds
+        self.hook_reads_rows = False  # a hook has asked which rows a pass holds
         self.num_passes = 0
         self._ignores_cache = False  # a module may, and only its first pass can show it
-        self._rectangles: list[Rectangle] = []
+        self._rectangles: list[GatheredKV] = []
         # A pass reads every weight, and on a CPU that takes about as long as the arithmetic for 16
         # tokens. A GPU gets through far more. Its factor is an estimate, and was not measured.
         self._device_factor = 1 if self.device.type == "cpu" else 32
         # Larger batches and passes than these gain no speed, and only take memory.
         self.max_rows = min(max(2**24 // self.vocab_size, 64), 1024) * self._device_factor
-        self.max_tokens = 8192 * self._device_factor
+        self.max_batched_tokens = 8192 * self._device_factor
 
     def run(self, work: Sequence[Work]) -> list[Tensor]:
         """Run each span, and store its keys. Returns each one's logits, [num_logits, V]."""
         with self.timing("cache"):
-            capacity = self.pool.capacity
             self.pool.sync()
-        spare, self._rectangles = self._rectangles if self.pool.capacity == capacity else [], []
+        spare, self._rectangles = self._rectangles, []
         passes = [chunk for group in self._groups(work) for chunk in self._chunks(group)]
         found: dict[Seq, list[Tensor]] = {each.seq: [] for each in work}
         for rows in passes:
             with self.timing("prefill" if any(each.is_prefill for each in rows) else "decode"):
                 if (logits := self._run_pass(rows, spare)) is None:
-                    return self.run(work)
-            for each, own in zip(rows, logits, strict=True):
-                own = own[len(own) - each.num_logits :]
+                    return self.run(work)  # again, and uncached
+            for row, each in enumerate(rows):
+                own = logits[row, logits.shape[1] - each.num_logits :]
                 # A model may return the same tensor from its next pass.
                 found[each.seq].append(own.clone() if len(passes) > 1 else own)
-        none = [torch.empty(0, self.vocab_size, device=self.device)]
-        return [own[0] if len(own) == 1 else torch.cat(own or none) for own in found.values()]
+        return [
+            own[0] if len(own) == 1 else torch.cat(own or [torch.empty(0, self.vocab_size)])
+            for own in found.values()
+        ]
 
     def feed(self, work: Sequence[Work]) -> list[Tensor]:
         """`run`, for a client with no scheduler: allocates the pages, and marks them computed."""
@@ -112,13 +115,13 @@ class ModelRunner:
             self.pages.allocate(each.seq, each.span.stop)
         logits = self.run(work)
         for each, own in zip(work, logits, strict=True):
-            self.pages.mark_computed(each.seq, each.span.stop, caches=False)
+            self.pages.mark_computed(each.seq, each.span.stop, cache_pages=False)
             self.check_overflow(own)
         if self.recorder:
             self.recorder.count_prefill(work)
         return logits
 
-    def forward(self, step: Step, rectangle: Rectangle | None = None) -> Tensor:
+    def forward(self, step: ModelInput, rectangle: GatheredKV | None = None) -> Tensor:
         """One forward pass. Returns logits [B, keep, V]."""
         if self.runs_unpadded:
             return self._infer(lambda: self.model.forward_unpadded(step), len(step.rows), step.keep)
@@ -154,32 +157,35 @@ class ModelRunner:
     def timing(self, phase: str) -> AbstractContextManager[None]:
         return self.recorder.timing(phase) if self.recorder else nullcontext()
 
+    # The rest plans the passes. With one row, or on our kernels, there is usually just one.
+
     def _groups(self, work: Sequence[Work]) -> Iterator[list[Work]]:
         """The rows that run together."""
-        kinds: dict[object, list[Work]] = {}
+        kinds: dict[tuple[str, int | None], list[Work]] = {}  # only rows of one kind share a pass
         for each in work:
             if self.splits_rows and not each.span:
                 continue
             if each.seq.use_cache and not self._ignores_cache:
-                kinds.setdefault((True, each.seq.window), []).append(each)
+                kinds.setdefault(("cached", each.seq.window), []).append(each)
             elif each.num_logits or not self.splits_rows:
                 # A module that has no use for the cache may also ignore the positions of pads.
                 width = None if self.is_ours else each.span.stop
-                kinds.setdefault(width, []).append(replace(each, span=range(each.span.stop)))
+                whole = replace(each, span=range(each.span.stop))
+                kinds.setdefault(("uncached", width), []).append(whole)
         for rows in kinds.values():
             if self.runs_unpadded or not self.splits_rows or len(rows) == 1:
                 yield rows
                 continue
             # A rectangle pads both the keys that its rows read and the tokens that they run.
-            for group in like_sized(rows, self._cost_of_keys):
-                yield from like_sized(group, lambda w: len(w.span) / 16 / self._device_factor)
+            for group in group_by_cost(rows, self._cost_of_keys):
+                yield from group_by_cost(group, lambda w: len(w.span) / 16 / self._device_factor)
 
     def _chunks(self, rows: list[Work]) -> Iterator[list[Work]]:
         """Passes that are short enough to bound their memory. Every row ends in the last one."""
         size, T = self.prefill_chunk, max(len(each.span) for each in rows)
         total = sum(len(each.span) for each in rows) if self.runs_unpadded else T * len(rows)
-        if self.splits_rows and total > self.max_tokens:
-            size = min(size, max(self.max_tokens // len(rows), 16))
+        if self.splits_rows and total > self.max_batched_tokens:
+            size = min(size, max(self.max_batched_tokens // len(rows), 16))
         if size >= T or self._ignores_cache or not rows[0].seq.use_cache:
             yield from [rows] if T else []
             return
@@ -193,13 +199,13 @@ class ModelRunner:
                     chunk.append(replace(each, span=span, num_logits=wanted))
             yield chunk
 
-    def _run_pass(self, rows: list[Work], spare: list[Rectangle]) -> Tensor | None:
+    def _run_pass(self, rows: list[Work], spare: list[GatheredKV]) -> Tensor | None:
         """Logits [B, keep, V], or None if the model turns out to ignore the cache."""
         cache = rectangle = None
         if rows[0].seq.use_cache and not self._ignores_cache:
             rectangle = self._rectangle_for(rows, spare)
             cache = PagedCache(self.pool, [w.seq for w in rows], [w.span.start for w in rows])
-        step = Step(
+        step = ModelInput(
             tokens=[each.ids[each.span.start : each.span.stop] for each in rows],
             spans=[each.span for each in rows],
             rows=list(range(len(rows))),
@@ -218,7 +224,7 @@ class ModelRunner:
             self._rectangles.append(rectangle)
         return logits
 
-    def _rectangle_for(self, rows: list[Work], spare: list[Rectangle]) -> Rectangle | None:
+    def _rectangle_for(self, rows: list[Work], spare: list[GatheredKV]) -> GatheredKV | None:
         """The one that these rows had in the last step, or a new one if there is memory to spare.
 
         It also reorders the rows, so that each keeps its place and others fill the gaps.
@@ -228,19 +234,24 @@ class ModelRunner:
         B, S = len(rows), max(each.span.stop for each in rows)
         if window := rows[0].seq.window:
             S = min(S, max(w.seq.sinks for w in rows) + window + max(len(w.span) for w in rows))
-        names = {each.seq.request_id for each in rows}
-        best = max(spare, key=lambda r: sum(s.request_id in names for s in r.seqs), default=None)
+        request_ids = {each.seq.request_id for each in rows}
+        best = max(
+            spare, key=lambda r: sum(s.request_id in request_ids for s in r.seqs), default=None
+        )
         if best:
             spare.remove(best)
-        if not best or best.versions.shape[0] < B or best.versions.shape[1] < S:
-            S += max(S // 4, 64)
-            nbytes, max_pages = B * S * self.pool.bytes_per_token, self.pages.max_pages
-            if max_pages and self.pool.capacity + B * S > max_pages * self.pages.page_size:
-                return None
+        if best and (best.versions.shape[0] < B or best.versions.shape[1] < S):
+            best = None
+        S += max(S // 4, 64)
+        size, max_pages = best.versions.numel() if best else B * S, self.pages.max_pages
+        if max_pages and self.pool.capacity + size > max_pages * self.pages.page_size:
+            return None
+        if best is None:
+            nbytes = size * self.pool.bytes_per_token
             if nbytes > 2**26 and 4 * nbytes > (memory.available_memory(self.device) or 0):
                 return None
             with torch._C._InferenceMode(False):
-                best = Rectangle(torch.full((B, S), -1, device="cpu"))
+                best = GatheredKV(torch.full((B, S), -1, device="cpu"))
         if self.splits_rows:
             place = {seq: index for index, seq in enumerate(best.seqs[:B])}
             stay = {place[each.seq]: each for each in rows if each.seq in place}
@@ -284,12 +295,12 @@ class ModelRunner:
         return itertools.chain(self._module.parameters(), self._module.buffers())
 
 
-def remaining(seq: Seq, num_logits: int = 1, *, is_prefill: bool = False) -> Work:
+def uncomputed(seq: Seq, num_logits: int = 1, *, is_prefill: bool = False) -> Work:
     """All of a sequence that is not yet computed, for `ModelRunner.feed`."""
     return Work(seq, seq.ids, range(seq.num_computed_tokens, len(seq.ids)), num_logits, is_prefill)
 
 
-def like_sized(rows: list[Row], cost: Callable[[Row], float]) -> list[list[Row]]:
+def group_by_cost(rows: list[Row], cost: Callable[[Row], float]) -> list[list[Row]]:
     """Group rows so that little work goes to pads. A row's cost is counted in passes.
 
     Once padded, every row of a group costs as much as its largest. For costs [1, 5, 1], setting
@@ -300,4 +311,4 @@ def like_sized(rows: list[Row], cost: Callable[[Row], float]) -> list[list[Row]]
     if saving <= 1:
         return [rows]
     cheap, dear = [r for r in rows if cost(r) <= cut], [r for r in rows if cost(r) > cut]
-    return like_sized(cheap, cost) + like_sized(dear, cost)
+    return group_by_cost(cheap, cost) + group_by_cost(dear, cost)

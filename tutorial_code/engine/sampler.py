@@ -15,7 +15,7 @@ from ..results import Event
 from ..sampling import Sampling, distributions, draw, exponential_noise, noise_key
 from .batch import DraftToken, Work
 from .options import GREEDY
-from .request import Choice, Request
+from .request import Request, SampledToken
 
 
 def sample(
@@ -26,21 +26,23 @@ def sample(
     `check` may explain a row of logits that holds NaN.
     """
     active = [
-        (request, own, each.draft_tokens)
-        for each, own in zip(work, logits, strict=True)
+        (request, its_logits, each.draft_tokens)
+        for each, its_logits in zip(work, logits, strict=True)
         for request in (each.seq, *each.forks)
         if each.num_logits
     ]
     position = 0
     while active:
         requests = [request for request, _, _ in active]
-        rows = torch.stack([own[position] for _, own, _ in active]).float()
-        drafts = [own[position] if position < len(own) else None for _, _, own in active]
+        found = [its_logits[position : position + 1] for _, its_logits, _ in active]
+        # A copy would wake torch's threads, which then spin and slow our kernels' next pass.
+        rows = (found[0] if len(found) == 1 else torch.cat(found)).float()
+        drafts = [draft[position] if position < len(draft) else None for _, _, draft in active]
         accepted = set()
         choices = choose(requests, rows, drafts, check)
         for request, draft, choice in zip(requests, drafts, choices, strict=True):
             event = None
-            with failing_alone(request):
+            with catching_errors(request):
                 event = choice and request.append(choice)
             yield event or request.end("error")
             if draft and not request.finished and request.ids[-1] == draft.token_id:
@@ -49,7 +51,7 @@ def sample(
 
 
 @contextmanager
-def failing_alone(request: Request) -> Iterator[None]:
+def catching_errors(request: Request) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -61,13 +63,13 @@ def choose(
     logits: Tensor,
     drafts: Sequence[DraftToken | None],
     check: Callable[[Tensor], None],
-) -> list[Choice | None]:
+) -> list[SampledToken | None]:
     """Each request's next token, from logits [B, V]. None for one that has failed."""
     logprobs = logits.log_softmax(-1)
     # A CPU is fastest with one row at a time, since the filters then work on a shortlist of the
     # vocabulary. But that reads tensors several times a row, and each read waits for a GPU.
     at_once = not logits.is_cpu and all(type(r.options.sampling) is Sampling for r in requests)
-    if at_once and not all(map(_takes_best, requests)):
+    if at_once and not all(map(_is_plain_greedy, requests)):
         ids, chances = _draw_at_once(requests, logits)
     else:
         ids = logits.max(-1, keepdim=True).indices  # the argmax is all that a greedy row needs
@@ -75,14 +77,14 @@ def choose(
     picks = torch.cat([ids.float(), chances, logprobs.gather(-1, ids)], -1).tolist()
     tops = top_logprobs(requests, logprobs)
 
-    choices: list[Choice | None] = [None] * len(requests)
+    choices: list[SampledToken | None] = [None] * len(requests)
     for row, (request, draft) in enumerate(zip(requests, drafts, strict=True)):
         token_id, prob, logprob = picks[row]
-        # For a certain draft token the rule comes to this: choose as usual, and see if it is that.
+        # A draft token that was not drawn is accepted if ordinary sampling picks it too.
         must_verify = draft is not None and draft.probs is not None
-        is_done = (at_once or _takes_best(request)) and not math.isnan(prob + logprob)
+        is_done = (at_once or _is_plain_greedy(request)) and not math.isnan(prob + logprob)
         if request.error is None and (must_verify or not is_done):
-            with failing_alone(request):
+            with catching_errors(request):
                 if math.isnan(logprob):
                     check(logits[row])
                 token_id, prob = _draw_one(request, logits[row], draft)
@@ -90,7 +92,7 @@ def choose(
                     name = f"row {request.row}"
                     raise ValueError(f"{name}: the model's logits contain NaN or infinity")
         if request.error is None:
-            choices[row] = Choice(int(token_id), logprob, math.log(prob), tops[row])
+            choices[row] = SampledToken(int(token_id), logprob, math.log(prob), tops[row])
     return choices
 
 
@@ -106,7 +108,7 @@ def accept_or_resample(target: Tensor, draft: Tensor, token: int, key: int) -> i
     return int(token_ids[draw(token_ids, residual[token_ids], key)])
 
 
-def processed(request: Request, logits: Tensor) -> Tensor:
+def apply_processors(request: Request, logits: Tensor) -> Tensor:
     """Logits [V] after the request's processors, its constraint and its `min_new_tokens`."""
     options = request.options
     for processor, state in zip(options.processors, request.states, strict=True):
@@ -117,7 +119,7 @@ def processed(request: Request, logits: Tensor) -> Tensor:
     return logits
 
 
-def penalised(request: Request, logits: Tensor, draft_ids: Sequence[int] = ()) -> Tensor:
+def apply_penalties(request: Request, logits: Tensor, draft_ids: Sequence[int] = ()) -> Tensor:
     """Logits [V] after the request's bias and penalties, which count draft tokens as its own."""
     sampling = request.options.sampling
     if type(sampling) is not Sampling:  # a subclass may have rules of its own, which read lists
@@ -129,8 +131,11 @@ def penalised(request: Request, logits: Tensor, draft_ids: Sequence[int] = ()) -
     return sampling.penalise(logits, prompt, torch.cat([new, new.new_tensor(draft_ids)]))
 
 
-def noise_seed(request: Request, purpose: str = "draw", ahead: int = 0) -> int:
-    """The seed of the noise for a request's next token, or for the one `ahead` of that."""
+def noise_seed(request: Request, purpose: str, ahead: int = 0) -> int:
+    """The seed of the noise for a request's next token, or for the one `ahead` of that.
+
+    Each purpose gets noise of its own. The sampler's is "draw", which a proposer must not use.
+    """
     return noise_key(request.options.seed, len(request.token_ids) + ahead, purpose)
 
 
@@ -143,7 +148,7 @@ def top_logprobs(requests: Sequence[Request], logprobs: Tensor) -> list[dict[int
     return [dict(zip(ids[i][:n], values[i][:n], strict=True)) for i, n in enumerate(counts)]
 
 
-def _takes_best(request: Request) -> bool:
+def _is_plain_greedy(request: Request) -> bool:
     options = request.options
     edits_logits = options.processors or len(request.token_ids) < options.min_new_tokens
     return options.sampling == GREEDY and not edits_logits
@@ -151,16 +156,18 @@ def _takes_best(request: Request) -> bool:
 
 def _draw_one(request: Request, logits: Tensor, draft: DraftToken | None) -> tuple[int, float]:
     """A token and its probability, from logits [V]."""
-    logits = processed(request, penalised(request, logits))
+    logits = apply_processors(request, apply_penalties(request, logits))
     try:
         token_ids, probs = request.options.sampling.candidates(logits)
     except ValueError as error:
         raise ValueError(f"row {request.row}: {error}") from None
     if draft is None or draft.probs is None:
-        drawn = draw(token_ids, probs, noise_seed(request)) if len(token_ids) > 1 else 0
+        drawn = draw(token_ids, probs, noise_seed(request, "draw")) if len(token_ids) > 1 else 0
         return int(token_ids[drawn]), float(probs[drawn])
     target = probs.new_zeros(len(logits)).scatter(0, token_ids, probs)
-    token = accept_or_resample(target, draft.probs.to(target), draft.token_id, noise_seed(request))
+    token = accept_or_resample(
+        target, draft.probs.to(target), draft.token_id, noise_seed(request, "draw")
+    )
     return token, float(target[token])
 
 
@@ -168,10 +175,12 @@ def _draw_at_once(requests: Sequence[Request], logits: Tensor) -> tuple[Tensor, 
     """Each row's token [B, 1] and its probability [B, 1], with no read from the device."""
     edited = logits.clone()
     for row, request in enumerate(requests):
-        with failing_alone(request):
-            edited[row] = processed(request, penalised(request, logits[row]))
+        with catching_errors(request):
+            edited[row] = apply_processors(request, apply_penalties(request, logits[row]))
     probs = distributions([request.options.sampling for request in requests], edited)
-    seeds = torch.tensor([[noise_seed(request)] for request in requests], device=logits.device)
+    seeds = torch.tensor(
+        [[noise_seed(request, "draw")] for request in requests], device=logits.device
+    )
     noise = exponential_noise(seeds, torch.arange(logits.shape[-1], device=logits.device))
     ids = (probs / noise).argmax(-1, keepdim=True)
     return ids, probs.gather(-1, ids)

@@ -27,7 +27,7 @@ class Scheduler:
 
     def __init__(self, pages: PageManager, max_batch: int, prefill_chunk: int) -> None:
         self.pages, self.max_batch, self.prefill_chunk = pages, max_batch, prefill_chunk
-        self.token_budget = prefill_chunk  # prompt tokens in a step; decoding is never held back
+        self.prefill_budget = prefill_chunk  # prompt tokens in a step; decoding takes none of it
         self.shares_pages = True  # through prefix caching and forks
         self.shrinks = True  # if not, a finished request keeps its row until all have finished
         self.connector: Connector | None = None
@@ -37,7 +37,7 @@ class Scheduler:
     def schedule(self) -> Batch[Request]:
         """Serve the running requests, and then admit waiting ones with the budget that is left."""
         batch: Batch[Request] = Batch()
-        budget = self.token_budget
+        budget = self.prefill_budget
         self._remove_finished()  # those that were aborted
         while len(batch.work) < len(self.running):
             request = self.running[len(batch.work)]
@@ -81,8 +81,8 @@ class Scheduler:
 
     def _admit(self, batch: Batch[Request], budget: int) -> None:
         deferred: list[Request] = []  # what they need is being computed, so they wait a step for it
-        prompts = {work.seq.request_id: work for work in batch.work if not work.seq.token_ids}
-        computing = {self._next_hash(work.seq, work.span.start) for work in batch.work}
+        prefills = {work.seq.request_id: work for work in batch.work if not work.seq.token_ids}
+        hashes_in_flight = {self._next_hash(work.seq, work.span.start) for work in batch.work}
         try:
             while self.waiting and len(self.running) + len(deferred) < self.max_batch:
                 request, cached = self.waiting[0], []
@@ -90,7 +90,8 @@ class Scheduler:
                     self.waiting.popleft()
                     continue
                 if self.shares_pages:
-                    parent = None if request.token_ids else prompts.get(request.request_id)
+                    parent = None if request.token_ids else prefills.get(request.request_id)
+                    # Another of the `n` samples of a prompt that gets its logits in this step.
                     if parent and parent.num_logits and not parent.max_draft_tokens:
                         self.running.append(self.waiting.popleft())
                         parent.forks.append(request)
@@ -98,8 +99,10 @@ class Scheduler:
                         continue
                     # The last token always runs, for its logits.
                     cached = self.pages.find_cached(request, len(request.ids) - 1)
-                    wanted = self._next_hash(request, len(cached) * self.pages.page_size)
-                    if (parent and not parent.num_logits) or (wanted and wanted in computing):
+                    next_hash = self._next_hash(request, len(cached) * self.pages.page_size)
+                    if (parent and not parent.num_logits) or (
+                        next_hash and next_hash in hashes_in_flight
+                    ):
                         deferred.append(self.waiting.popleft())
                         continue
                 if not budget or not self._allocate(request, cached):
@@ -109,9 +112,9 @@ class Scheduler:
                     self.connector.load(request, request.options.prefix)
                 batch.admitted[request] = request.num_computed_tokens
                 budget -= self._add_work(batch, request, budget)
-                computing.add(self._next_hash(request, request.num_computed_tokens))
+                hashes_in_flight.add(self._next_hash(request, request.num_computed_tokens))
                 if not request.token_ids:
-                    prompts[request.request_id] = batch.work[-1]
+                    prefills[request.request_id] = batch.work[-1]
         finally:
             self.waiting.extendleft(reversed(deferred))
 
@@ -144,7 +147,9 @@ class Scheduler:
 
     def _remove_finished(self) -> None:
         finished = [request for request in self.running if request.finished]
-        for request in finished if self.shrinks or finished == self.running else ():
+        if not self.shrinks and finished != self.running:
+            return
+        for request in finished:
             if self.connector:
                 self.connector.save(request)
             self.pages.free(request)

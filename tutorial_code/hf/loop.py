@@ -17,7 +17,7 @@ from torch import Tensor
 from ..checks import check_attention, check_context, check_ids, check_int
 from ..decoding.processors import RowProcessor, apply_checked, is_row_processor
 from ..engine.batch import Seq
-from ..engine.runner import ModelRunner, remaining
+from ..engine.runner import ModelRunner, uncomputed
 from ..models.attention import Attention
 from ..models.configs import as_id_list, require_transformers
 from ..text.tokenising import encode, split_prompts
@@ -217,7 +217,7 @@ class Loop:
         )
         with runner.timing("decode"):
             for step in range(steps):
-                found = runner.feed([remaining(seqs[row], is_prefill=step == 0) for row in active])
+                found = runner.feed([uncomputed(seqs[row], is_prefill=step == 0) for row in active])
                 if runner.recorder:
                     runner.recorder.step(active)
                 logits = spread_rows(torch.cat(found).to(input_ids.device), active, B)

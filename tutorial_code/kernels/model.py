@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..cache import KVCache
 from ..checks import check_ids, check_int
-from ..engine.batch import Step
+from ..engine.batch import ModelInput
 from ..engine.kv_cache import Slots
 from ..models.configs import head_sizes
 from ..models.llama import Llama
@@ -68,7 +68,7 @@ class KernelLlama(Packable):
         parts = [part for m in self._matrices for part in (m.codes, m.scales, m.minimums)]
         return [part for part in parts if part is not None]
 
-    def forward_unpadded(self, step: Step) -> Tensor:
+    def forward_unpadded(self, step: ModelInput) -> Tensor:
         """What the engine calls. Returns logits [B, keep, V]."""
         columns = [range(step.keep)[max(step.keep - len(span), 0) :] for span in step.spans]
         parts = zip(step.rows, step.tokens, step.spans, columns, strict=True)

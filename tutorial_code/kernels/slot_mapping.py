@@ -3,20 +3,21 @@
 The kernels check no index, so everything is checked here.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..cache import KVCache, check_rows
-from ..engine.kv_cache import PagedCache
+from ..engine.kv_cache import KVPool, PagedCache
 from .weights import Array
 
 # The columns of `tokens`: where the token's row starts in `slots`, and its position.
 ROW_START, POSITION = range(2)
-_EMPTY = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class SlotMapping(NamedTuple):
@@ -29,9 +30,13 @@ class SlotMapping(NamedTuple):
     head_stride: int  # how far it is from one head's key to the next head's
 
 
+# By pool: the shape that its tensors were found to have, and their addresses.
+_CHECKED: WeakKeyDictionary[KVPool, tuple[tuple[int, ...], Array]] = WeakKeyDictionary()
+
+
 def map_slots(
     cache: Any, rows: Sequence[int], spans: Sequence[range], layers: int, Hkv: int, D: int
-) -> tuple[SlotMapping, list[Tensor]]:
+) -> tuple[SlotMapping, object]:
     """Also returns the tensors, which the caller must hold for the addresses to stay good."""
     rows = check_rows(rows, len(cache.lengths))
     if len(set(rows)) < len(rows):
@@ -39,23 +44,20 @@ def map_slots(
     for row, span in zip(rows, spans, strict=True):
         cache.check_span(row, span)
 
-    like, shape = _EMPTY.view(0, Hkv, 0, D), tuple[int, ...]()
+    pairs = zip(rows, spans, strict=True)
+    shape: tuple[int, ...]
     if type(cache) is KVCache:
         shape = len(cache.lengths), Hkv, cache.capacity, D
-        tensors = [t for layer in range(layers) for t in cache.layer_tensors(layer, like, like)]
-        starts = [row * Hkv * cache.capacity for row in rows]
-        slots = [start + np.arange(span.stop) for start, span in zip(starts, spans, strict=True)]
+        addresses = _checked_addresses(cache.layer_tensors, shape, layers)
+        tensors = [*cache.keys.values(), *cache.values.values()]
+        slots = [row * Hkv * cache.capacity + np.arange(span.stop) for row, span in pairs]
     else:
-        shape = Hkv, cache.pool.capacity, D
-        tensors = [t for layer in range(layers) for t in cache.pool.layer(layer, like, like)]
-        slots = [_in_pages(cache, row, span.stop) for row, span in zip(rows, spans, strict=True)]
-    for t in tensors:
-        if t.shape != shape or t.dtype != torch.float32 or not t.is_cpu or not t.is_contiguous():
-            raise ValueError(
-                f"the cache holds {list(t.shape)} in {t.dtype} on {t.device}, but backend='numba' "
-                f"needs a contiguous {list(shape)} in float32 on the CPU: was it filled by "
-                "another model?"
-            )
+        # Only the engine writes to a pool, which replaces its tensors only when it grows.
+        pool, shape = cache.pool, (Hkv, cache.pool.capacity, D)
+        if pool not in _CHECKED or _CHECKED[pool][0] != (layers, *shape):
+            _CHECKED[pool] = (layers, *shape), _checked_addresses(pool.layer, shape, layers)
+        addresses, tensors = _CHECKED[pool][1], list(pool.layers.values())
+        slots = [_in_pages(cache, row, span.stop) for row, span in pairs]
 
     tokens, row_start = [], 0
     for span in spans:
@@ -63,12 +65,26 @@ def map_slots(
         row_start += span.stop
     mapping = SlotMapping(
         tokens=np.array(tokens, np.int64),
-        slots=np.concatenate(slots).astype(np.int64) * D,
-        addresses=np.array([t.data_ptr() for t in tensors], np.uintp).reshape(layers, 2),
-        size=tensors[0].numel(),
+        slots=np.concatenate(slots, dtype=np.int64) * D,
+        addresses=addresses,
+        size=math.prod(shape),
         head_stride=shape[-2] * D,
     )
     return mapping, tensors
+
+
+def _checked_addresses(get_layer: Any, shape: tuple[int, ...], layers: int) -> Array:
+    """Allocates what is missing, and checks that each tensor is just what the kernels assume."""
+    like = torch.empty((0, shape[-3], 0, shape[-1]), dtype=torch.float32, device="cpu")
+    tensors = [tensor for layer in range(layers) for tensor in get_layer(layer, like, like)]
+    for t in tensors:
+        if t.shape != shape or t.dtype != torch.float32 or not t.is_cpu or not t.is_contiguous():
+            raise ValueError(
+                f"the cache holds {list(t.shape)} in {t.dtype} on {t.device}, but backend='numba' "
+                f"needs a contiguous {list(shape)} in float32 on the CPU: was it filled by "
+                "another model?"
+            )
+    return np.array([t.data_ptr() for t in tensors], np.uintp).reshape(layers, 2)
 
 
 def check_cache(cache: Any) -> None:
@@ -80,7 +96,7 @@ def check_cache(cache: Any) -> None:
 
 
 def _in_pages(cache: PagedCache, row: int, length: int) -> Array:
-    table, size = np.array(cache.seqs[row].page_table, np.int64), cache.pool.pages.page_size
-    if table.min() < 0 or table.max() >= cache.pool.capacity // size:
+    table, size = cache.seqs[row].page_table, cache.pool.pages.page_size
+    if min(table) < 0 or max(table) >= cache.pool.capacity // size:
         raise ValueError(f"row {row} has pages {table}, in a pool of {cache.pool.capacity} slots")
-    return (table[:, None] * size + np.arange(size)).ravel()[:length]
+    return (np.array(table)[:, None] * size + np.arange(size)).ravel()[:length]

@@ -35,7 +35,7 @@ class Model(Vocabulary, Protocol):
     - `cache_bytes_per_token`, so that too large a cache is refused before it is allocated.
     - `no_cache_reason`, a sentence that says why it cannot use our cache, or `cached_length`, the
       longest text for which it can.
-    - `forward_unpadded(step) -> logits [B, keep, V]`, which is given each `Step` with no pads.
+    - `forward_unpadded(step) -> logits [B, keep, V]`, which takes a `ModelInput`, with no pads.
     - `check_window()`, if it can attend over sinks and a window, as `windowed.py` does.
     """
 

@@ -8,6 +8,7 @@ such a model computes two of the reused tokens again, which must get the keys th
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -42,7 +43,7 @@ class KVConnector:
         self._fingerprint: Fingerprint | None = None
         self._ticket: object = None
         self._checked_at = 0  # the runner's number of passes at the last check
-        self._stale: list[Fingerprint] = []  # those of prefixes that were found to be
+        self._stale: WeakSet[Fingerprint] = WeakSet()  # those of prefixes that were found to be
 
     def check_prefix(self, prefix: Prefix) -> None:
         if not isinstance(prefix, Prefix):
@@ -130,7 +131,7 @@ class KVConnector:
             return False
         if not self._current_fingerprint().has_user_code or self._keys_repeat(seqs):
             return False
-        self._stale += {prefix.fingerprint for prefix in reusing.values() if prefix}
+        self._stale |= {prefix.fingerprint for prefix in reusing.values() if prefix}
         if self.prompt_cache is not None:
             self.prompt_cache.clear()
         self._on_model_change()
@@ -156,7 +157,7 @@ class KVConnector:
             finally:  # others may be using these slots
                 for store, old in zip(stores, kept, strict=True):
                     store[:, slots] = old
-            if self.runner.tells_rows_apart or not all(map(_agree, kept, fresh)):
+            if self.runner.hook_reads_rows or not all(map(_agree, kept, fresh)):
                 return False
         return True
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..engine.batch import Seq, Step
-from ..engine.kv_cache import KVPool, PagedCache, Rectangle, Slots
+from ..engine.batch import ModelInput, Seq
+from ..engine.kv_cache import GatheredKV, KVPool, PagedCache, Slots
 from ..engine.pages import PageManager
 from ..engine.runner import ModelRunner
 
@@ -185,7 +185,7 @@ class _Bench:
         rows = list(range(len(texts)))
         spans = [range(cache.lengths[row] if cache else 0, len(texts[row])) for row in rows]
         tokens = [texts[row][spans[row].start :] for row in rows]
-        step = Step(tokens=tokens, spans=spans, rows=rows, cache=cache, keep=keep)
+        step = ModelInput(tokens=tokens, spans=spans, rows=rows, cache=cache, keep=keep)
         return self.model.forward(step).clone()
 
     def close(self, got: Tensor, expected: Tensor) -> bool:
@@ -356,7 +356,7 @@ class _Watched(PagedCache):
         pool.sync()
 
     def slots_for(
-        self, rows: Sequence[int], positions: Tensor, rectangle: Rectangle | None = None
+        self, rows: Sequence[int], positions: Tensor, rectangle: GatheredKV | None = None
     ) -> Slots:
         return _WatchedSlots(self, rows, positions, rectangle)
 

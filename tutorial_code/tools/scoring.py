@@ -110,7 +110,8 @@ def score_ids(
     runner = connector.runner
     texts = [_Text(row, (one + other)[:-1], other) for row, (one, other) in enumerate(pairs)]
     longest = max((len(text.ids) for text in texts), default=0)
-    root = Seq([], use_cache=not (reason := runner.why_no_cache(longest)))
+    reason = runner.why_no_cache(longest)
+    root = Seq([], use_cache=not reason, cacheable=not reason)
     if connector.prompt_cache is not None:
         connector.check_can_keep(root, longest + 1)
     if reason:
@@ -152,7 +153,6 @@ def _branches(runner: ModelRunner, texts: list[_Text], parent: Seq) -> Iterator[
         if len(forks) == 1 or saving >= LEAST_SAVING:
             row = min(text.row for text in group)
             seq = Seq(group[0].ids[:end], row, row, use_cache=parent.use_cache)
-            seq.cacheable = seq.use_cache
             runner.pages.fork(parent, seq)
             yield _Branch(group, seq)
         else:
@@ -166,7 +166,7 @@ def _batches(runner: ModelRunner, branches: list[_Branch]) -> list[list[_Branch]
     for branch in sorted(branches, key=lambda b: len(b.seq.ids)):  # like with like: few pads
         tokens += len(branch.seq.ids)
         max_rows = 64 if branch.seq.use_cache else 1
-        if not batches or tokens > runner.max_tokens or len(batches[-1]) == max_rows:
+        if not batches or tokens > runner.max_batched_tokens or len(batches[-1]) == max_rows:
             batches.append([])
             tokens = len(branch.seq.ids)
         batches[-1].append(branch)

@@ -15,7 +15,7 @@ import torch
 from kernel_models import all_logits
 
 from tutorial_code import KVCache, decode_step, generate
-from tutorial_code.engine.batch import Seq, Step
+from tutorial_code.engine.batch import ModelInput, Seq
 from tutorial_code.engine.kv_cache import KVPool, PagedCache
 from tutorial_code.engine.pages import PageManager
 from tutorial_code.kernels import model as kernels_model
@@ -76,7 +76,7 @@ def test_a_cache_whose_tensors_are_not_what_it_says(kernel_model, no_kernel_may_
 
 
 def step(cache, rows, spans):
-    return Step(
+    return ModelInput(
         tokens=[IDS[s.start : s.stop] for s in spans], spans=spans, rows=rows, cache=cache, keep=1
     )
 
