@@ -80,8 +80,8 @@ PYTHON_COMMANDS = {
     "notebooks": ["-m", "classroom.execute"],
 }
 EXAMPLES = {"check": "mine.py", "reset": "3", "handout": "class"}  # these need an argument
-# For the whole suite. A notebook's cells must stay in one process. In the folders' own order the
-# longest files start early, and the notebooks come last and fill the gaps.
+# For the whole suite, or whole folders. A notebook's cells must stay in one process. In the
+# folders' own order the longest files start early, and the notebooks come last and fill the gaps.
 TWO_FILES_AT_A_TIME = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
 
 
@@ -335,8 +335,8 @@ def start(arguments: list[str]) -> int:
     if name in ("-h", "--help"):
         print(__doc__)
         return 0
-    if arguments == ["test"]:
-        arguments = [name, *TWO_FILES_AT_A_TIME]
+    if name == "test" and all((ROOT / folder).is_dir() for folder in arguments[1:]):
+        arguments = [*arguments, *TWO_FILES_AT_A_TIME]
     if name in EXAMPLES and not arguments[1:]:  # said now, and not after minutes of set-up
         raise SetupError(
             f"{name} needs an argument, as in `python3 run.py {name} {EXAMPLES[name]}`"

@@ -200,17 +200,27 @@ def _start(options: dict[str, Any], *, is_stream: bool) -> "EventStream":
     given = split_prompts(prompts, mask, options["prefix"])
     call = _Call(engine, given, len(given), options)
     first = list(call.unfinished.values())[: scheduler.max_batch]
-    engine.check_fits_in_memory(sum(map(_sure_length, first)))
+    first = [request for request in first if request.use_cache]
+    engine.check_fits_in_memory(_sure_length(first, runner.pages.page_size))
+    runner.pool.headroom = sum(min(request.options.max_new_tokens, 64) for request in first)
     return EventStream(call, pauses=is_stream)
 
 
-def _sure_length(request: Request) -> int:
-    """How many tokens its pages are sure to hold at its end. Forks share their prompt's."""
-    options = request.options
-    may_stop = options.stop_ids or options.stop_strings or options.constraint
-    length = options.min_new_tokens if may_stop else options.max_new_tokens
-    length += 0 if request.row % options.n else len(request.prompt_ids)
-    return min(length, request.sinks + (request.window or length)) if request.use_cache else 0
+def _sure_length(requests: list[Request], page_size: int) -> int:
+    """How many tokens these are sure to need at once, even if they share all that they can."""
+    shared = total = 0
+    for request in requests:
+        options, prompt = request.options, len(request.prompt_ids)
+        may_stop = options.stop_ids or options.stop_strings or options.constraint
+        new = options.min_new_tokens if may_stop else options.max_new_tokens
+        if request.window:
+            total += min(new, request.window)
+        else:
+            shared, total = (
+                max(shared, prompt - prompt % page_size),
+                total + prompt % page_size + new,
+            )
+    return shared + total
 
 
 class EventStream(Generator[Event, None, None]):

@@ -269,7 +269,7 @@ def test_imports_are_relative_and_none_is_of_the_course():
 
 
 def test_imports_point_one_way():
-    library = {module: ours(module) for module in imports() if not module.startswith("teaching.")}
+    library = {module: ours(module) for module in imports()}
     graphlib.TopologicalSorter(library).prepare()  # raises on a cycle
     del library["__init__"]
 
@@ -278,10 +278,17 @@ def test_imports_point_one_way():
         if module in ("minimal", "cache", "sampling", "padding", "stopping"):
             assert not imported, module
         if module.startswith("models."):
-            assert imported.isdisjoint({"generation", "runner", "rows"}), module
+            assert not any(name.startswith("engine.") for name in imported), module
         if module not in command_line:
             assert imported.isdisjoint(command_line), module
-        assert imported.isdisjoint({"minimal", "hf_bridge"}), module
+        assert imported.isdisjoint({"minimal", "hf.loop"}), module
+        if module.startswith("engine."):
+            assert imported.isdisjoint({"api", "decoding.constraints", "decoding.beams"}), module
+
+
+def test_the_scheduler_and_the_pages_need_no_tensor():
+    for module in ("engine.scheduler", "engine.pages", "engine.batch"):
+        assert imports()[module].isdisjoint({"torch", ".engine.runner", ".engine.kv_cache"})
 
 
 def files_in_table(heading):
@@ -293,13 +300,9 @@ def files_in_table(heading):
     return {".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in paths}
 
 
-def test_the_core_is_what_the_docs_say_and_imports_no_extension():
-    core, waiting = set(), {"generation"}
-    while waiting:
-        core |= waiting
-        waiting = set().union(*map(ours, waiting)) - core
-    assert core == files_in_table("The core")
-
-    library = {module for module in imports() if not module.startswith("teaching.")}
-    entries = {"__init__", "__main__", "models.__init__", "minimal"}
-    assert library - core - entries == files_in_table("Extensions")
+def test_the_architecture_page_names_every_file():
+    modules = {module for module in imports() if not module.endswith(("__init__", "__main__"))}
+    engine = {module for module in modules if module.startswith("engine.")}
+    assert engine == files_in_table("The engine")
+    around = files_in_table("Around the engine")
+    assert modules - engine == {module for module in around if not module.endswith("__init__")}

@@ -212,6 +212,14 @@ def test_a_gpu_build_is_installed_on_request_and_remembered(machine, flag):
     assert machine.installs == []
 
 
+def test_a_folder_of_tests_runs_on_two_workers_and_a_file_on_one(machine):
+    (run.ROOT / "some_tests").mkdir()
+    machine.run("test", "some_tests")
+    assert "--numprocesses=2" in machine.started
+    machine.run("test", "some_tests/test_one.py")
+    assert "--numprocesses=2" not in machine.started
+
+
 def test_an_interrupted_change_of_build_goes_back_to_the_last_whole_one(machine):
     machine.run()
     machine.interrupted_at = "transformers=="

@@ -4,6 +4,7 @@ import hashlib
 import math
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -176,3 +177,14 @@ def test_what_other_programs_hold_of_a_gpu_is_not_available(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 4 * GIB)
     with pytest.raises(MemoryError, match=r"cuda has 5\.0 GiB"):
         check_memory("a cache", 6 * GIB, torch.device("cuda"))
+
+
+def test_a_greedy_call_runs_through_few_files(tiny_model, letters):
+    files, before, model = set(), sys.getprofile(), tiny_model(device="cpu")
+    sys.setprofile(lambda frame, event, _: files.add(Path(frame.f_code.co_filename)))
+    try:
+        generate(model, ["a b", "c"], tokenizer=letters, max_new_tokens=3)
+    finally:
+        sys.setprofile(before)
+    ours = {file.name for file in files if file.is_relative_to(Path(memory.__file__).parent)}
+    assert "scheduler.py" in ours and len(ours) <= 16, sorted(ours)

@@ -8,6 +8,7 @@ Shapes are as in `models/protocol.py`.
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class KVPool:
     def __init__(self, pages: PageManager, bytes_per_token: int, device: torch.device) -> None:
         self.pages, self.bytes_per_token, self.device = pages, bytes_per_token, device
         self.capacity = 0  # in slots
+        self.headroom = 0  # slots that will soon be wanted, if the caller knows of any
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, each [Hkv, slots, D]
         # By slot, a number that changes with its content, so that a `GatheredKV` can follow it.
         self.versions, self._writes = torch.zeros(0, dtype=torch.long, device="cpu"), 1
@@ -37,7 +39,8 @@ class KVPool:
         """Catch up with the page manager: grow to hold all its pages, and make its copies."""
         pages, size = self.pages, self.pages.page_size
         if (needed := len(pages.ref_counts) * size) > self.capacity:
-            spare = max(needed // 4, 128 if self.capacity else 0)  # growing copies the whole pool
+            # Growing copies the whole pool, so take enough to make that rare.
+            spare = max(needed // 4, 128 if self.capacity else self.headroom)
             self._grow(min(needed + spare, (pages.max_pages or needed + spare) * size))
         if pages.pending_copies:
             count = len(pages.pending_copies) * size
@@ -149,7 +152,9 @@ class Slots:
         self._targets = torch.tensor(targets, dtype=torch.long, device="cpu")
         pool.mark_written(self._targets)
         self._targets = self._targets.to(device)
-        self._real = None if len(targets) == positions.numel() else positions.flatten() >= 0
+        real_columns = [n for n, position in enumerate(chain(*given)) if position >= 0]
+        has_pads = len(targets) < positions.numel()
+        self._real = positions.new_tensor(real_columns) if has_pads else None
         self._written: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # layer -> k, positions
 
         S = max(max(map(max, given)), 0) + 1
@@ -190,7 +195,8 @@ class Slots:
         stores = self.cache.pool.layer(layer, k, v)
         for store, new in zip(stores, (k, v), strict=True):
             new = new.transpose(0, 1).flatten(1, 2)  # [Hkv, B * T, D]
-            store.index_copy_(1, self._targets, new if self._real is None else new[:, self._real])
+            new = new if self._real is None else new.index_select(1, self._real)
+            store.index_copy_(1, self._targets, new)
         keys, values = self._read(layer, stores)
         return keys, values
 

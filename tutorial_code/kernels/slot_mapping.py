@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..cache import KVCache, check_rows
 from ..engine.kv_cache import KVPool, PagedCache
