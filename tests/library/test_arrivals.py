@@ -163,6 +163,7 @@ def model(request, checkpoint):
     return load(checkpoint("llama"), backend=request.param, device=device)[0]
 
 
+@pytest.mark.extra
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 10**6))
 def test_no_row_depends_on_who_arrives_or_leaves_around_it(model, seed):
@@ -194,6 +195,7 @@ def test_no_row_depends_on_who_arrives_or_leaves_around_it(model, seed):
             assert_same([got], [whole])
 
 
+@pytest.mark.extra
 def test_a_soak_of_ten_thousand_requests_leaks_no_page_and_no_memory(tiny_model, engines, naps):
     draws, common, total = random.Random(0), tiny.random_ids(8), 10_000
 

@@ -216,6 +216,7 @@ def test_top_logprobs_and_a_constraint_cost_no_read_for_each_row(to_gpu, letters
     assert reads == [12, 12]
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("kind", recorded.SAMPLINGS)
 def test_drawing_all_rows_at_once_gives_the_recorded_tokens(to_gpu, kind):
     to_gpu(recorded.gpt2()[0])

@@ -22,10 +22,10 @@ from tutorial_code import (
 )
 
 FAMILIES = ["llama", "llama-yarn", "mistral", "qwen2-window", "qwen3", "gpt2"]
-MODELS = [(family, "scratch") for family in FAMILIES] + [
-    pytest.param(family, "transformers", marks=[] if family == "llama" else [pytest.mark.extra])
-    for family in [*FAMILIES, *tiny.ADAPTED]
-]
+ALL = [(family, "scratch") for family in FAMILIES]
+ALL += [(family, "transformers") for family in [*FAMILIES, *tiny.ADAPTED]]
+QUICK = {("qwen3", "scratch"), ("gpt2", "scratch"), ("llama", "transformers")}
+MODELS = [pytest.param(*each, marks=[] if each in QUICK else [pytest.mark.extra]) for each in ALL]
 every_model = pytest.mark.parametrize(("family", "backend"), MODELS)
 seeded = settings(
     derandomize=True,
@@ -169,6 +169,7 @@ def test_speculative(tiny_model, letters, family, backend, request_, drafter, lo
     assert_same(batched, each_alone(model, prompts, own, shared))
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("loop", [generate, generate_continuous, generate_speculative])
 @seeded
 @given(requests(speculative=True), st.data())
@@ -196,7 +197,9 @@ def test_beams(tiny_model, letters, family, backend, request_, width, penalty, c
     assert [beam.score for beam in batched] == pytest.approx([b.score for b in alone], rel=1e-3)
 
 
-@pytest.mark.parametrize("family", ["llama", "llama-yarn", "mistral", "qwen3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", *(pytest.param(f, marks=pytest.mark.extra) for f in FAMILIES[:3])]
+)
 @seeded
 @given(requests(), st.integers(1, 10), chunks, st.booleans(), st.data())
 def test_a_window(tiny_model, letters, family, request_, window, chunk, shrink, data):

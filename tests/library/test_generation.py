@@ -201,7 +201,7 @@ class Spy(Scripted):
 
 def test_a_short_call_takes_little_memory():
     generate(model := Spy([5]), [3, 3], max_new_tokens=4)
-    assert set(model.sizes) == {16}  # one page
+    assert set(model.sizes) == {16 + 4}  # one page, and room for the new tokens
 
 
 @pytest.mark.parametrize("loop", [generate, generate_speculative])

@@ -62,6 +62,7 @@ def test_a_tiny_llama_gives_transformers_logits_and_tokens(tmp_path, family, set
     assert generate(model, PROMPTS, 20, stop_ids=stop_ids) == expected
 
 
+@pytest.mark.extra
 def test_smollm2_gives_transformers_tokens():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = load_model(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))

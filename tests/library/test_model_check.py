@@ -252,6 +252,7 @@ def test_a_look_up_is_checked_on_a_device_that_does_not_check_it(look_up):
             look_up(table, torch.tensor([0, 5]))
 
 
+@pytest.mark.extra
 def test_real_models_pass(smol, gpt2):
     assert check_model(smol[0]) and check_model(gpt2[0])
 

@@ -187,7 +187,7 @@ def test_with_no_memory_to_keep_a_text_the_call_still_succeeds(monkeypatch):
     monkeypatch.setattr("tutorial_code.memory.available_memory", lambda device: room[0])
     next(events := stream(model, SYSTEM, prompt_cache=cache, max_new_tokens=2))
     room[0] = 0
-    with pytest.warns(UserWarning, match="prompt_cache was emptied.*needs 1.3 GiB"):
+    with pytest.warns(UserWarning, match="prompt_cache was emptied.*needs 1.6 GiB"):
         assert next(events).completion.token_ids == [5, 5]
     assert cache.tokens == 0
 

@@ -151,7 +151,9 @@ def two_adapters():
     return model
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.extra) for n in range(1, 6))]
+)
 def test_random_calls_on_a_model_that_changes(seed):
     model = two_adapters()
     user = User(model, PromptCache([15, 60, 500][seed % 3]), seed)
@@ -182,6 +184,7 @@ def test_random_calls_on_a_model_that_changes(seed):
     assert user.spared > 400  # or the cache has hardly been put to the test
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("models", [["llama", "llama"], ["llama", "llama-yarn"]])
 @pytest.mark.parametrize("size", [40, 500])
 def test_two_threads_share_one_cache(tiny_model, models, size):
@@ -200,6 +203,7 @@ def test_two_threads_share_one_cache(tiny_model, models, size):
         assert user.spared > 0
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("loop", "modules"),
     [

@@ -52,32 +52,25 @@ class RandomProposer:
 
 
 class Serving(RuleBasedStateMachine):
-    @initialize(
-        page_size=st.integers(1, 4),
-        spare=st.sampled_from([0, 2, 8, None]),
-        max_batch=st.sampled_from([5, 3, 1]),
-        budget=st.sampled_from([64, 5, 1]),
-        seed=st.integers(0, 99),
-    )
-    def start(self, page_size, spare, max_batch, budget, seed):
+    @initialize(seed=st.integers(0, 10**6))
+    def start(self, seed):
+        self.dice, self.slots, self.requests = random.Random(seed), {}, []
+        pick = self.dice.choice
+        page_size, spare = pick([1, 2, 3, 4]), pick([0, 0, 2, 8, None])
         max_pages = None if spare is None else pages_needed(LONGEST, page_size) + spare
         self.pages = PageManager(page_size, max_pages)
-        self.scheduler = Scheduler(self.pages, max_batch, budget)
-        self.dice, self.slots, self.requests = random.Random(seed), {}, []
+        self.scheduler = Scheduler(self.pages, pick([1, 3, 6, 6]), pick([1, 5, 64]))
 
-    @rule(
-        shared=st.sampled_from([10, 0, 4]),
-        own=st.lists(st.integers(0, 1), min_size=1, max_size=4),
-        new=st.sampled_from([10, 3, 1]),
-        n=st.sampled_from([1, 3]),
-        drafts=st.booleans(),
-        window=st.sampled_from([None, None, 3]),
-    )
-    def arrive(self, shared, own, new, n, drafts, window):
-        request = new_request([1] * shared + own, new, len(self.requests), n, window)
-        request.proposers = [RandomProposer(self.dice)] if drafts else []
-        self.requests += (samples := request.fork_samples())
-        self.scheduler.waiting += samples
+    @rule(count=st.integers(1, 3))
+    def arrive(self, count):
+        pick = self.dice.choice
+        for _ in range(count):
+            ids = [1] * pick([0, 4, 10]) + self.dice.choices([0, 1], k=pick([1, 2, 3, 4]))
+            how = {"n": pick([1, 3]), "window": pick([None, None, 3])}
+            request = new_request(ids, pick([1, 3, 10, 10]), len(self.requests), **how)
+            request.proposers = pick([[], [RandomProposer(self.dice)]])
+            self.requests += (samples := request.fork_samples())
+            self.scheduler.waiting += samples
 
     @rule()
     def abort(self):

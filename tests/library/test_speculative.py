@@ -98,11 +98,13 @@ def worst_deviation(draft):
     )
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
 def test_sampled_output_has_the_targets_distribution(drafter):
     assert worst_deviation(four_token_model(1) if drafter == "model" else None) < 4
 
 
+@pytest.mark.extra
 def test_the_frequency_test_fails_for_a_wrong_rule(monkeypatch):
     def resample_from_the_target(target, draft, token, key):
         if torch.rand((), generator=generator) * draft[token] < target[token]:

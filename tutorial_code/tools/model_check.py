@@ -363,7 +363,7 @@ class _Watched(PagedCache):
     def first_keys(self, row: int) -> Tensor:
         """Those of the first layer, [Hkv, T, D]."""
         keys, _ = next(iter(self.pool.layers.values()))
-        return keys.chunk(len(self.seqs), 1)[row]
+        return keys.split(self.pool.pages.page_size, 1)[self.seqs[row].page_table[0]]
 
 
 class _WatchedSlots(Slots):

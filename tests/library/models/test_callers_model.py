@@ -152,7 +152,8 @@ def modes():
     return classes, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
-@pytest.mark.parametrize("loop", [generate, pytest.param(hf_generate, marks=pytest.mark.extra)])
+@pytest.mark.extra
+@pytest.mark.parametrize("loop", [generate, hf_generate])
 def test_a_ctrl_c_at_any_line_leaves_a_transformers_model_as_it_was(loop):
     model = tiny.hf_model("gpt2", num_hidden_layers=1).train()
     before = modes(), own_use(model)

@@ -59,6 +59,7 @@ def test_logits_whole_in_chunks_and_a_token_at_a_time(tiny_model, family, backen
     assert cache.nbytes == 30 * model.cache_bytes_per_token
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("fixture", ["gpt2", "smol"])
 def test_real_checkpoints(request, fixture):
     model, tokenizer = request.getfixturevalue(fixture)

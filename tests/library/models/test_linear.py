@@ -171,6 +171,7 @@ def test_int8_models_stay_close(tiny_model, family, dtype):
     assert 1e-4 < (got - expected).norm() / expected.norm() < 0.1
 
 
+@pytest.mark.extra
 def test_int8_raises_real_perplexity_by_under_one_percent(smol):
     from pydoc_data.topics import topics
 
