@@ -67,6 +67,16 @@ def test_the_pages_behave_like_a_list_of_lists(seed):
         runner.pages.check_integrity(seqs)
 
 
+def test_a_fork_that_is_copied_into_a_finished_rows_page_is_gathered_anew():
+    runner, finished, parent = ModelRunner(model := Echo()), Seq([1, 2, 3]), Seq([4, 5, 6])
+    runner.feed([uncomputed(finished), uncomputed(parent)])
+    runner.pages.free(finished)
+    runner.pages.fork(parent, child := Seq([4, 5, 6, 7]))
+    parent.ids.append(8)
+    runner.feed([uncomputed(child), uncomputed(parent)])
+    assert model.seen[-2:] == [child.ids, parent.ids]
+
+
 def test_one_row_reads_its_pages_where_they_lie():
     runner, seq = ModelRunner(model := Echo()), Seq(list(range(40)))
     runner.feed([uncomputed(seq)])
