@@ -100,9 +100,8 @@ class Scheduler:
                     # The last token always runs, for its logits.
                     cached = self.pages.find_cached(request, len(request.ids) - 1)
                     next_hash = self._next_hash(request, len(cached) * self.pages.page_size)
-                    if (parent and not parent.num_logits) or (
-                        next_hash and next_hash in hashes_in_flight
-                    ):
+                    awaits_parent = parent and not parent.num_logits
+                    if awaits_parent or (next_hash and next_hash in hashes_in_flight):
                         deferred.append(self.waiting.popleft())
                         continue
                 if not budget or not self._allocate(request, cached):

@@ -1,4 +1,4 @@
-"""`check_model`: does your own module give the same logits however the loops feed it?
+"""`check_model`: does your own module give the same logits however the engine feeds it?
 
 The reference is the plainest call: one text, whole, with no cache and no pads. Each trial adds one
 thing to those before it, so the first that disagrees points at the mistake.
@@ -175,8 +175,8 @@ class _Bench:
             (
                 "after rows are moved and rewound",
                 self.rearranged,
-                "it keeps state of its own between calls. The loops drop, copy and rewind rows, so "
-                "all that a row remembers must be in the cache.",
+                "it keeps state of its own between calls. The engine drops, forks and rewinds rows, "
+                "so all that a row remembers must be in the cache.",
             ),
         ]
 
@@ -232,7 +232,7 @@ class _Bench:
         except IndexError:
             raise
         except Exception:
-            pass  # no loop starts a text there without a cache, so the module need not allow it
+            pass  # no call starts a text there without a cache, so the module need not allow it
 
     def one_pass(self) -> None:
         self.feed([[self.length]])

@@ -35,11 +35,11 @@ class Timeline:
 
 @dataclass(kw_only=True, repr=False)
 class Trace:
-    """Pass one as `trace=` to any loop, which resets it and fills it in.
+    """Pass one as `trace=` to any call, which resets it and fills it in.
 
     Prefill, cache set-up and decoding add up to the loop. The total adds the work around the
     loop, such as tokenising. Time that a stream's reader spends between events is not counted,
-    and neither is time that the continuous loop spends with nothing to do.
+    and neither is the time between the steps of an engine.
     """
 
     prefill_seconds: float = 0.0
