@@ -177,7 +177,7 @@ class KVConnector:
 
     def _adopt(self, fingerprint: Fingerprint) -> Fingerprint:
         if self.prompt_cache is not None:
-            self._ticket = self.prompt_cache.open(fingerprint)
+            self._ticket = self.prompt_cache.ticket_for(fingerprint)
         self._fingerprint = fingerprint
         return fingerprint
 

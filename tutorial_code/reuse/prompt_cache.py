@@ -59,7 +59,7 @@ class PromptCache:
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lock=threading.RLock())
 
-    def open(self, fingerprint: Fingerprint) -> object:
+    def ticket_for(self, fingerprint: Fingerprint) -> object:
         """A ticket for `load` and `save`, which do nothing once the cache has started afresh."""
         with self._lock:
             if self._fingerprint is None or not self._fingerprint.matches(fingerprint):

@@ -175,7 +175,7 @@ class _Bench:
             (
                 "after rows are moved and rewound",
                 self.rearranged,
-                "it keeps state of its own between calls. The engine drops, forks and rewinds rows, "
+                "it keeps state of its own between calls. Rows are dropped, forked and rewound, "
                 "so all that a row remembers must be in the cache.",
             ),
         ]
