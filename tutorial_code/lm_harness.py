@@ -187,7 +187,7 @@ class HarnessModel(TemplateLM):
 
     def _generate(self, contexts: Sequence[str], given: dict[str, Any]) -> list[str]:
         settings = dict(normalize_gen_kwargs(given))
-        max_new, stops = settings.pop("max_gen_toks"), list(filter(None, settings.pop("until")))
+        limit, stops = settings.pop("max_gen_toks"), list(filter(None, settings.pop("until")))
         settings.setdefault("temperature", 0.0)
         samples = settings.pop("do_sample")
         if settings.get("num_beams") == 1:
@@ -196,13 +196,11 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"the generation setting {min(unknown)!r} is not supported")
         if samples and not settings["temperature"]:
             raise ValueError("do_sample needs a temperature above 0")
-        if max_new >= self.max_length:
-            raise ValueError(
-                f"max_gen_toks={max_new} leaves a prompt no room in {self.max_length=}"
-            )
+        if limit >= self.max_length:
+            raise ValueError(f"max_gen_toks={limit} leaves a prompt no room in {self.max_length=}")
 
-        prompts = [self.tok_encode(text)[max_new - self.max_length :] for text in contexts]
-        options = {"max_new_tokens": max_new, "stop": stops, "sampling": Sampling(**settings)}
+        prompts = [self.tok_encode(text)[limit - self.max_length :] for text in contexts]
+        options = {"max_new_tokens": limit, "stop": stops, "sampling": Sampling(**settings)}
         # Special tokens stay in the text, since a stop string may hold one.
         options |= {"tokenizer": self.tokenizer, "skip_special_tokens": False}
         rows = generate_continuous(self.model, prompts, max_batch=self.batch_size, **options)

@@ -153,7 +153,7 @@ ANSWERS = {
     "beam search": ["11_beam_search#keep-a-few"],
     "how to install on GPU": ["docs/install#a-gpu-build"],
     "download": ["introduction#download-the-project"],
-    "DenseSlots": ["tutorial_code/cache.py#tutorial_codecachepy"],
+    "GatheredKV": ["tutorial_code/engine/kv_cache.py#tutorial_codeenginekv_cachepy"],
 }
 
 
@@ -176,7 +176,7 @@ def test_search_puts_the_answer_among_its_first_three_results(page, site):
     page.get_by_role("button", name="Toggle Searchbar").click()
     found = {query: search(page, query)[:3] for query in ANSWERS}
     assert {q: first for q, first in found.items() if not set(first) & set(ANSWERS[q])} == {}
-    assert [q for q, first in found.items() if ".py#" in "".join(first)] == ["DenseSlots"]
+    assert [q for q, first in found.items() if ".py#" in "".join(first)] == ["GatheredKV"]
     assert search(page, "zzzz") == []
     assert not [found for found in search(page, "my_notebooks") if found.startswith("primer_")]
 

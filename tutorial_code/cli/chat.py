@@ -29,11 +29,11 @@ class Chat:
         self.constraint = constraint_from(options)
         self.model, self.tokenizer = load_model(options)
         self.runner = ModelRunner(self.model)
-        context, max_new = self.runner.context_length, options.max_new_tokens
-        if max_new is not None and max_new >= context:
-            raise ValueError(f"--max-new-tokens {max_new} fills the model's context of {context}")
+        context, limit = self.runner.context_length, options.max_new_tokens
+        if limit is not None and limit >= context:
+            raise ValueError(f"--max-new-tokens {limit} fills the model's context of {context}")
         # The longest prompt that leaves room for a reply. Beyond it, old turns are dropped.
-        self.room = context - (min(context // 4, 1024) if max_new is None else max_new)
+        self.room = context - (min(context // 4, 1024) if limit is None else limit)
         self.system = [] if options.system is None else [_message("system", options.system)]
         self.cache = PromptCache(min(context, MAX_CACHED_TOKENS))
         self.output = OrderedOutput("stdout", sys.stdout)
@@ -116,13 +116,13 @@ class Chat:
         return ids, turns[first:]
 
     def _stream(self, ids: list[int], trace: Trace | None) -> Any:
-        max_new = self.options.max_new_tokens
-        longest = self.runner.context_length if max_new is None else len(ids) + max_new
+        limit = self.options.max_new_tokens
+        longest = self.runner.context_length if limit is None else len(ids) + limit
         return stream(
             self.model,
             [ids],
             tokenizer=self.tokenizer,
-            max_new_tokens=max_new,
+            max_new_tokens=limit,
             sampling=[seeded_for(self.sampling, self.replies)],
             stop=self.options.stop,
             constraint=self.constraint,
