@@ -108,7 +108,7 @@ def test_no_copy_is_kept_without_room_for_it(monkeypatch, engines, limit):
         model.cache_bytes_per_token = 2**20
         monkeypatch.setattr("tutorial_code.memory.available_memory", lambda device: 2**33)
     generate_continuous(model, PROMPTS, **options)
-    assert engines[0].runner._rectangles == []
+    assert engines[0].runner._gathered == []
 
 
 def test_a_request_that_holds_nan_spoils_no_shorter_one(tiny_model):

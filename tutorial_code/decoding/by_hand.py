@@ -33,8 +33,7 @@ def prefill(
     given = split_prompts(prompts, attention_mask, prefix)
     texts = connector.encode(given, tokenizer, prefix)
     seqs = [Seq(ids, row, row) for row, ids in enumerate(texts)]
-    if reason := runner.why_no_cache(max(map(len, texts), default=0)):
-        raise ValueError(f"prefill needs our cache, but {reason}")
+    runner.require_cache("prefill", max(map(len, texts), default=0))
     for seq in seqs:
         check_context(f"prompt {seq.row}", len(seq.ids), 0, runner.context_length)
     connector.load_all({seq: (prefix and prefix.row(seq.row), len(seq.ids) - 1) for seq in seqs})
@@ -56,8 +55,7 @@ def decode_step(model: Any, cache: KVCache, token_ids: Sequence[int] | Tensor) -
     if not isinstance(getattr(cache, "lengths", None), list):
         raise TypeError(f"cache must have a list of lengths and an update, got {cache!r}")
     runner, before = ModelRunner(model), list(cache.lengths)
-    if reason := runner.why_no_cache(max(before, default=0) + 1):
-        raise ValueError(f"decode_step needs our cache, but {reason}")
+    runner.require_cache("decode_step", max(before, default=0) + 1)
     if isinstance(token_ids, Tensor) and token_ids.ndim == 2:
         token_ids = token_ids.squeeze(1)
     tokens = check_ids("token_ids", token_ids, runner.vocab_size)

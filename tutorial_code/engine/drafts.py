@@ -159,8 +159,7 @@ class DraftModel:
             )
 
     def check_request(self, request: Request) -> None:
-        if reason := self.runner.why_no_cache(request.max_length - 1):
-            raise ValueError(f"draft needs our cache, but {reason}")
+        self.runner.require_cache("draft", request.max_length - 1)
         name, new = f"prompt {request.request_id}, for the draft model", request.options
         check_context(name, len(request.ids), new.max_new_tokens, self.runner.context_length)
 

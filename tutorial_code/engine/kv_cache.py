@@ -110,9 +110,9 @@ class PagedCache:
         self.pool, self.seqs, self.lengths = pool, seqs, lengths
 
     def slots_for(
-        self, rows: Sequence[int], positions: Tensor, rectangle: GatheredKV | None = None
+        self, rows: Sequence[int], positions: Tensor, gathered: GatheredKV | None = None
     ) -> "Slots":
-        return Slots(self, rows, positions, rectangle)
+        return Slots(self, rows, positions, gathered)
 
     def check_span(self, row: int, positions: Sequence[int]) -> None:
         held, table = self.lengths[row], self.seqs[row].page_table
@@ -135,7 +135,7 @@ class Slots:
         cache: PagedCache,
         rows: Sequence[int],
         positions: Tensor,
-        rectangle: GatheredKV | None,
+        gathered: GatheredKV | None,
     ) -> None:
         self.cache, self.rows, self.positions = cache, list(rows), positions
         if positions.ndim != 2 or len(positions) != len(rows):
@@ -152,19 +152,19 @@ class Slots:
         self._targets = torch.tensor(targets, dtype=torch.long, device="cpu")
         pool.mark_written(self._targets)
         self._targets = self._targets.to(device)
-        real_columns = [n for n, position in enumerate(chain(*given)) if position >= 0]
-        has_pads = len(targets) < positions.numel()
-        self._real = positions.new_tensor(real_columns) if has_pads else None
+        self._real: Tensor | None = None  # with pads: which of the B * T tokens are stored
+        if len(targets) < positions.numel():
+            self._real = positions.new_tensor([n for n, p in enumerate(chain(*given)) if p >= 0])
         self._written: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # layer -> k, positions
 
         S = max(max(map(max, given)), 0) + 1
         self._contiguous = self._adjacent_slots(S)
-        self._rectangle = None if self._contiguous else rectangle
+        self._gathered = None if self._contiguous else gathered
         if not self._contiguous:
             slots = self._ring_slots(S) if self.seqs[0].window else self._row_slots(S)
             self.shape, self._sources = slots.shape, slots.flatten().to(device)
-            if rectangle:
-                now, held = pool.versions[slots], rectangle.versions[: len(rows), : slots.shape[1]]
+            if gathered:
+                now, held = pool.versions[slots], gathered.versions[: len(rows), : slots.shape[1]]
                 changed = (now != held).nonzero(as_tuple=True)
                 self._changed = [index.to(device) for index in (*changed, slots[changed])]
                 held.copy_(now)
@@ -184,8 +184,8 @@ class Slots:
                 )
         self._written[layer] = weakref.ref(k), positions
         if positions is not self.positions:  # the model made its own, which need slots of their own
-            if self._rectangle:
-                self._rectangle.layers.pop(layer, None)
+            if self._gathered:
+                self._gathered.layers.pop(layer, None)
             return self.cache.slots_for(self.rows, positions).update(layer, k, v, positions)
         keys, values = self.write(layer, k, v)
         self.cache.lengths = self.new_lengths
@@ -203,23 +203,23 @@ class Slots:
     def _read(self, layer: int, stores: tuple[Tensor, Tensor]) -> list[Tensor]:
         if self._contiguous:  # one row in adjacent pages needs no copy
             return [store[None, :, self._contiguous] for store in stores]
-        (B, S), rectangle = self.shape, self._rectangle
-        if rectangle and layer in rectangle.layers:
+        (B, S), gathered = self.shape, self._gathered
+        if gathered and layer in gathered.layers:
             rows, columns, slots = self._changed
-            for kept, store in zip(rectangle.layers[layer], stores, strict=True):
+            for kept, store in zip(gathered.layers[layer], stores, strict=True):
                 kept[rows, :, columns] = store.index_select(1, slots).transpose(0, 1)
-            return [kept[:B, :, :S] for kept in rectangle.layers[layer]]
-        gathered = [
+            return [kept[:B, :, :S] for kept in gathered.layers[layer]]
+        fresh = [
             store.index_select(1, self._sources).unflatten(1, (B, S)).transpose(0, 1)
             for store in stores
         ]
-        if rectangle:
-            height, width = rectangle.versions.shape
-            made = tuple(zeros(x, height, x.shape[1], width, x.shape[3]) for x in gathered)
-            for kept, x in zip(made, gathered, strict=True):
+        if gathered:
+            height, width = gathered.versions.shape
+            made = tuple(zeros(x, height, x.shape[1], width, x.shape[3]) for x in fresh)
+            for kept, x in zip(made, fresh, strict=True):
                 kept[:B, :, :S] = x
-            rectangle.layers[layer] = made
-        return gathered
+            gathered.layers[layer] = made
+        return fresh
 
     def _adjacent_slots(self, S: int) -> slice | None:
         size = self.cache.pool.pages.page_size

@@ -81,7 +81,7 @@ class ModelRunner:
         self.hook_reads_rows = False  # a hook has asked which rows a pass holds
         self.num_passes = 0
         self._ignores_cache = False  # a module may, and only its first pass can show it
-        self._rectangles: list[GatheredKV] = []
+        self._gathered: list[GatheredKV] = []
         # A pass reads every weight, and on a CPU that takes about as long as the arithmetic for 16
         # tokens. A GPU gets through far more. Its factor is an estimate, and was not measured.
         self._device_factor = 1 if self.device.type == "cpu" else 32
@@ -93,7 +93,7 @@ class ModelRunner:
         """Run each span, and store its keys. Returns each one's logits, [num_logits, V]."""
         with self.timing("cache"):
             self.pool.sync()
-        spare, self._rectangles = self._rectangles, []
+        spare, self._gathered = self._gathered, []
         passes = [chunk for group in self._groups(work) for chunk in self._chunks(group)]
         found: dict[Seq, list[Tensor]] = {each.seq: [] for each in work}
         for rows in passes:
@@ -121,7 +121,7 @@ class ModelRunner:
             self.recorder.count_prefill(work)
         return logits
 
-    def forward(self, step: ModelInput, rectangle: GatheredKV | None = None) -> Tensor:
+    def forward(self, step: ModelInput, gathered: GatheredKV | None = None) -> Tensor:
         """One forward pass. Returns logits [B, keep, V]."""
         if self.runs_unpadded:
             return self._infer(lambda: self.model.forward_unpadded(step), len(step.rows), step.keep)
@@ -130,7 +130,7 @@ class ModelRunner:
         ids = [[0] * (T - len(tokens)) + list(tokens) for tokens in step.tokens]
         positions = [[-1] * (T - len(span)) + list(span) for span in step.spans]
         padded = torch.tensor([ids, positions], device=self.device).unbind()
-        slots = step.cache and step.cache.slots_for(step.rows, padded[1], rectangle)
+        slots = step.cache and step.cache.slots_for(step.rows, padded[1], gathered)
         return self.call(padded[0], padded[1], slots, step.keep)
 
     def call(self, ids: Tensor, positions: Tensor, cache: Cache | None, keep: int) -> Tensor:
@@ -145,6 +145,10 @@ class ModelRunner:
         if self._no_cache_reason is None and num_tokens > limit:
             return f"longrope rotates all earlier keys by other angles past {limit} tokens"
         return self._no_cache_reason
+
+    def require_cache(self, feature: str, num_tokens: int) -> None:
+        if reason := self.why_no_cache(num_tokens):
+            raise ValueError(f"{feature} needs our cache, but {reason}")
 
     def check_overflow(self, logits: Tensor) -> None:
         in_float16 = self.in_float16 or logits.dtype == torch.float16
@@ -201,9 +205,9 @@ class ModelRunner:
 
     def _run_pass(self, rows: list[Work], spare: list[GatheredKV]) -> Tensor | None:
         """Logits [B, keep, V], or None if the model turns out to ignore the cache."""
-        cache = rectangle = None
+        cache = gathered = None
         if rows[0].seq.use_cache and not self._ignores_cache:
-            rectangle = self._rectangle_for(rows, spare)
+            gathered = self._gathered_for(rows, spare)
             cache = PagedCache(self.pool, [w.seq for w in rows], [w.span.start for w in rows])
         step = ModelInput(
             tokens=[each.ids[each.span.start : each.span.stop] for each in rows],
@@ -215,16 +219,16 @@ class ModelRunner:
         self.num_passes += 1
         context = copy_context()
         context.run(_CURRENT.set, (self, rows))
-        logits = context.run(self.forward, step, rectangle)
+        logits = context.run(self.forward, step, gathered)
         if cache and cache.lengths == [each.span.start for each in rows]:
             warn(IGNORES_CACHE)
             self._ignores_cache = True
             return None
-        if rectangle:  # only now, as a pass that was cut short has left it half written
-            self._rectangles.append(rectangle)
+        if gathered:  # only now, as a pass that was cut short has left it half written
+            self._gathered.append(gathered)
         return logits
 
-    def _rectangle_for(self, rows: list[Work], spare: list[GatheredKV]) -> GatheredKV | None:
+    def _gathered_for(self, rows: list[Work], spare: list[GatheredKV]) -> GatheredKV | None:
         """The one that these rows had in the last step, or a new one if there is memory to spare.
 
         It also reorders the rows, so that each keeps its place and others fill the gaps.

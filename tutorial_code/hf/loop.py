@@ -196,8 +196,8 @@ class Loop:
         ends = [c.eos_token_id for c in stopping_criteria if type(c) is EosTokenCriteria]
         steps = max(min(limits, default=config.max_length) - width, 1)
         longest = max(map(len, rows))
-        if use_cache and (reason := runner.why_no_cache(longest + steps - 1)):
-            raise ValueError(f"hf_loop needs our cache, but {reason}")
+        if use_cache:
+            runner.require_cache("hf_loop", longest + steps - 1)
         check_context("the longest prompt", longest, steps, runner.context_length)
         extra_ids = check_ids("stop_ids", self.stop_ids, runner.vocab_size)
         stop_ids = input_ids.new_tensor([i for ids in ends for i in as_id_list(ids)] + extra_ids)

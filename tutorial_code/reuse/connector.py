@@ -32,13 +32,10 @@ class KVConnector:
         if not isinstance(prompt_cache, PromptCache | None):
             got = reprlib.repr(prompt_cache)
             raise TypeError(f"prompt_cache must be a PromptCache(), got {got}")
-        if prompt_cache is not None and (reason := runner.why_no_cache(0)):
-            raise ValueError(f"prompt_cache needs our cache, but {reason}")
-        self.runner, self.prompt_cache, self._on_model_change = (
-            runner,
-            prompt_cache,
-            on_model_change,
-        )
+        if prompt_cache is not None:
+            runner.require_cache("prompt_cache", 0)
+        self.runner, self.prompt_cache = runner, prompt_cache
+        self._on_model_change = on_model_change
         self.watches_model = False  # at every step, as its user's code runs between two of them
         self._fingerprint: Fingerprint | None = None
         self._ticket: object = None
@@ -66,8 +63,7 @@ class KVConnector:
 
     def check_can_keep(self, seq: Seq, max_length: int) -> None:
         """Refuse a sequence that the prompt cache could not serve."""
-        if reason := self.runner.why_no_cache(max_length - 1):
-            raise ValueError(f"prompt_cache needs our cache, but {reason}")
+        self.runner.require_cache("prompt_cache", max_length - 1)
         if seq.window:
             raise ValueError("window cannot be used with prompt_cache")
         if not seq.use_cache:

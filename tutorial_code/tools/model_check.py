@@ -356,9 +356,9 @@ class _Watched(PagedCache):
         pool.sync()
 
     def slots_for(
-        self, rows: Sequence[int], positions: Tensor, rectangle: GatheredKV | None = None
+        self, rows: Sequence[int], positions: Tensor, gathered: GatheredKV | None = None
     ) -> Slots:
-        return _WatchedSlots(self, rows, positions, rectangle)
+        return _WatchedSlots(self, rows, positions, gathered)
 
     def first_keys(self, row: int) -> Tensor:
         """Those of the first layer, [Hkv, T, D]."""
