@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .decoding.constraints import Constraint as Constraint
     from .engine.engine import Engine as Engine
     from .engine.runner import current_pass as current_pass
+    from .hf.adapter import cache_kind as cache_kind
     from .hf.loop import hf_generate as hf_generate
     from .hf.loop import hf_loop as hf_loop
     from .models.attention import attention_mask as attention_mask
@@ -56,6 +57,7 @@ _HOMES = {
     "Sampling": "sampling",
     "Trace": "tools.trace",
     "attention_mask": "models.attention",
+    "cache_kind": "hf.adapter",
     "chat_prompt": "text.chats",
     "check_batch_invariance": "tools.invariance",
     "check_model": "tools.model_check",

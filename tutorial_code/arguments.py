@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .checks import check_context, check_ids, check_int, check_memory, warn
+from .checks import check_context, check_ids, check_int, check_memory
 from .decoding.processors import (
     AnyConstraint,
     BoundConstraint,
@@ -64,7 +64,7 @@ class Arguments:
         if unknown:
             raise TypeError(f"this call takes no argument {min(unknown)!r}")
         self.model, self.tokenizer, self.prefix = model, tokenizer, prefix
-        self._use_cache, self._has_warned = use_cache, False
+        self._use_cache = use_cache
         self._sinks = _PerPrompt("sinks", sinks, _check_length)
         self._window = _check_window(model, window, self._sinks, use_cache, prefix)
         # With a window, no query sees further than that, so the context sets no limit.
@@ -149,10 +149,6 @@ class Arguments:
         if least > most:
             raise ValueError(f"min_new_tokens={least} is above max_new_tokens={most}")
         check_context(f"prompt {index}", len(prompt_ids), most, self.context_length)
-        reason = self.model.why_no_cache(len(prompt_ids) + most - 1)
-        if reason and self._use_cache and not self._has_warned:
-            warn(f"{reason}, so it runs one row at a time and uncached, which is slow")
-            self._has_warned = True
         sampling = self._sampling.of_prompt(index) or GREEDY
         if sampling.temperature <= 0:
             seed = 0
@@ -180,7 +176,7 @@ class Arguments:
             n=self.n,
             vocab_size=self.model.vocab_size,
             prefix=self.prefix and self.prefix.row(index),
-            use_cache=self._use_cache and not reason,
+            use_cache=self._use_cache,
             window=self._window,
             sinks=self._sinks.of_prompt(index) if self._window else 0,
         )

@@ -116,17 +116,15 @@ class Chat:
         return ids, turns[first:]
 
     def _stream(self, ids: list[int], trace: Trace | None) -> Any:
-        limit = self.options.max_new_tokens
-        longest = self.runner.context_length if limit is None else len(ids) + limit
         return stream(
             self.model,
             [ids],
             tokenizer=self.tokenizer,
-            max_new_tokens=limit,
+            max_new_tokens=self.options.max_new_tokens,
             sampling=[seeded_for(self.sampling, self.replies)],
             stop=self.options.stop,
             constraint=self.constraint,
-            prompt_cache=None if self.runner.why_no_cache(longest - 1) else self.cache,
+            prompt_cache=self.cache if self.runner.plan.kind in ("paged", "hybrid") else None,
             trace=trace,
         )
 

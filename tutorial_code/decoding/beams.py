@@ -73,7 +73,7 @@ def generate_beams(
         ids = checked.encode(number, prompt)
         request = Request(ids, checked.of_prompt(number, ids), number)
         if prompt_cache is not None:
-            connector.check_can_keep(request, request.max_length)
+            connector.check_can_keep(request)
         searches.append(Search(request, num_beams, length_penalty))
 
     size = max(runner.max_rows // num_beams, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..cache import KVCache
 from ..checks import check_context, check_ids, warn
-from ..engine.batch import Seq
+from ..engine.batch import Seq, Work
 from ..engine.runner import IGNORES_CACHE, ModelRunner, uncomputed
 from ..reuse.connector import KVConnector
 from ..reuse.fingerprint import take_fingerprint
@@ -33,10 +33,13 @@ def prefill(
     given = split_prompts(prompts, attention_mask, prefix)
     texts = connector.encode(given, tokenizer, prefix)
     seqs = [Seq(ids, row, row) for row, ids in enumerate(texts)]
-    runner.require_cache("prefill", max(map(len, texts), default=0))
+    runner.require_cache("prefill", max(map(len, texts), default=0), hybrid=True)
     for seq in seqs:
         check_context(f"prompt {seq.row}", len(seq.ids), 0, runner.context_length)
     connector.load_all({seq: (prefix and prefix.row(seq.row), len(seq.ids) - 1) for seq in seqs})
+    if runner.plan.kind == "hybrid":  # a call runs the last token again, from the state before it
+        spans = {seq: range(seq.num_computed_tokens, len(seq.ids) - 1) for seq in seqs}
+        runner.feed([Work(seq, seq.ids, span, 0, True) for seq, span in spans.items()])
     logits = runner.feed([uncomputed(seq, is_prefill=True) for seq in seqs])
     none = torch.empty(0, runner.vocab_size, device=runner.device)
     with runner.timing("cache"):
@@ -71,5 +74,5 @@ def decode_step(model: Any, cache: KVCache, token_ids: Sequence[int] | Tensor) -
             cache.rewind(before)
         raise
     if cache.lengths == before:
-        warn(IGNORES_CACHE)
+        warn(f"{IGNORES_CACHE}, so it runs uncached")
     return logits

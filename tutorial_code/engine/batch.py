@@ -15,6 +15,8 @@ class Seq:
     num_computed_tokens: int = 0  # how many of the ids have their keys in the pages
     page_table: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
+    # What the model keeps outside the pages, such as a recurrent state, by the number of ids read.
+    model_states: dict[int, Any] = field(default_factory=dict)
     cacheable: bool = True  # whether other sequences with the same ids would have the same keys
     use_cache: bool = True  # if not, it takes no pages, and every pass runs all of its ids
     window: int | None = None  # a token sees only this many last tokens, and the first `sinks`

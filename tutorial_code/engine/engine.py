@@ -128,12 +128,17 @@ class Engine:
         """The `n` requests of the prompt at this index. All that can be wrong is found here."""
         ids = arguments.encode(index, prompt)
         request = Request(ids, arguments.of_prompt(index, ids), index)
+        plan = self.runner.plan
+        request.cacheable &= len(ids) <= plan.max_length
+        request.max_draft_length = min(request.max_draft_length, plan.max_length)
         if self.prompt_cache is not None:
-            self.get_connector().check_can_keep(request, request.max_length)
+            self.get_connector().check_can_keep(request)
         if self.proposer is not None:
+            if request.use_cache and plan.kind != "none":  # a rejected draft token is a rewind
+                self.runner.require_cache("speculation (draft or lookahead)", 0)
             getattr(self.proposer, "check_request", lambda _: None)(request)
             request.proposers.append(self.proposer)
-        if request.options.constraint and request.use_cache:
+        if request.options.constraint and request.use_cache and plan.kind == "paged":
             request.proposers.append(self._jump_forward)
         if request.use_cache:
             self._check_size(request)

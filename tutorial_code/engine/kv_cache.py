@@ -65,6 +65,11 @@ class KVPool:
                     1, targets.to(new.device), old.index_select(1, slots.to(old.device))
                 )
 
+    def copy_positions(self, target: Seq, source: "KVPool", seq: Seq, positions: range) -> None:
+        """Copy these positions from a sequence of that pool to one of ours."""
+        slots = source.slots(seq.page_table, positions)
+        self.copy(self.slots(target.page_table, positions), source, slots)
+
     def layer(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values. If it has none yet, they are like k and v [..., Hkv, T, D]."""
         if layer not in self.layers:

@@ -36,6 +36,7 @@ class PageManager:
 
     def __init__(self, page_size: int = 16, max_pages: int | None = None) -> None:
         self.page_size, self.max_pages = page_size, max_pages
+        self.prefix_caching = True  # off if a request needs more than pages to go on from one
         self.ref_counts: list[int] = []  # by page: how many sequences hold it
         # The pages that nobody holds, next to be reused first. A cached one can still be found.
         self.free_pages: OrderedDict[int, None] = OrderedDict()
@@ -82,7 +83,7 @@ class PageManager:
         table, size = seq.page_table, self.page_size
         filled = range(seq.num_computed_tokens // size, num_tokens // size)
         seq.num_computed_tokens = num_tokens
-        for index in filled if cache_pages and seq.cacheable else ():
+        for index in filled if cache_pages and self.can_cache(seq) else ():
             if (page_hash := self.hashes(seq)[index]) not in self.cached:
                 self._hash_of[table[index]] = page_hash
                 self.cached[page_hash] = table[index]
@@ -96,21 +97,24 @@ class PageManager:
     def fork(self, parent: Seq, child: Seq) -> None:
         """Let the child share all that the parent has computed."""
         used = parent.page_table[: pages_needed(parent.num_computed_tokens, self.page_size)]
-        child.cacheable = parent.cacheable
+        child.cacheable, child.model_states = parent.cacheable, dict(parent.model_states)
         self._share(child, used, parent.num_computed_tokens)
 
     def free(self, seq: Seq) -> None:
-        table, seq.num_computed_tokens, seq.page_table = seq.page_table, 0, []
+        table, seq.num_computed_tokens, seq.page_table, seq.model_states = seq.page_table, 0, [], {}
         seq.cacheable = seq.use_cache and seq.window is None  # any stale keys are gone
         self._release(reversed(table))  # so a text's first pages, the most shared, are evicted last
 
     def reset_prefix_cache(self) -> None:
         self.cached, self._hash_of = {}, {}
 
+    def can_cache(self, seq: Seq) -> bool:
+        return self.prefix_caching and seq.cacheable
+
     def hashes(self, seq: Seq) -> list[bytes]:
         """Those of the sequence's full pages, each of which is computed once."""
         known = seq.page_hashes
-        if not seq.cacheable:
+        if not self.can_cache(seq):
             return []
         rest = seq.ids[len(known) * self.page_size :]
         known += hash_pages(rest, self.page_size, known[-1] if known else b"")

@@ -37,6 +37,7 @@ class Request(Seq):
         self.prompt_ids, self.options = prompt_ids, options
         self.token_ids: list[int] = []  # the new tokens; `ids` is the prompt and then these
         self.max_length = len(prompt_ids) + options.max_new_tokens
+        self.max_draft_length = self.max_length - 1  # the bonus token after a draft needs room too
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None  # once this is set, the sampler ends the request
         self.proposers: list[Any] = []  # of draft tokens, as in `drafts.py`
@@ -103,9 +104,9 @@ class Request(Seq):
         return self._event(None, piece)
 
     def max_draft_tokens(self) -> int:
-        """How many the next step may verify. The bonus token that follows them needs room too."""
+        """How many the next step may verify."""
         most = max((proposer.max_draft_tokens(self) for proposer in self.proposers), default=0)
-        return max(min(most, self.max_length - len(self.ids) - 1), 0)
+        return max(min(most, self.max_draft_length - len(self.ids)), 0)
 
     def history(self) -> tuple[Tensor, Tensor]:
         """The prompt's ids and the new ones as tensors, with no need to convert them all again."""
@@ -118,7 +119,7 @@ class Request(Seq):
         child = copy(self)  # the two share the processors' states, which nothing ever changes
         child.prompt_ids, child.ids = list(self.prompt_ids), list(self.ids)
         child.token_ids, child._choices = list(self.token_ids), list(self._choices)
-        child.num_computed_tokens, child.page_table = 0, []
+        child.num_computed_tokens, child.page_table, child.model_states = 0, [], {}
         child.page_hashes = list(self.page_hashes)
         child._text = None if self._text is None else self._text.fork()
         return child

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -19,16 +19,18 @@ from torch import Tensor, nn
 from .. import memory
 from ..checks import check_int, warn
 from ..hf.adapter import Adapter, wrap_model
+from ..hf.own_cache import group_rows
 from ..models.overrides import call_with, without_dropout
 from ..models.packable import Packable
-from ..models.protocol import Cache
+from ..models.protocol import Cache, CachePlan
 from ..tools.trace import Recorder, Trace
 from .batch import ForwardContext, ModelInput, Seq, Work
 from .kv_cache import GatheredKV, KVPool, PagedCache
 from .pages import PageManager
 
 Row = TypeVar("Row")
-IGNORES_CACHE = "the model never calls cache.update, so it runs uncached"
+IGNORES_CACHE = "the model never calls cache.update"
+UNCACHED = CachePlan("none")
 _CURRENT: ContextVar[tuple["ModelRunner", list[Work]]] = ContextVar("current pass")
 
 
@@ -70,17 +72,17 @@ class ModelRunner:
         self.is_ours = isinstance(model, Packable)  # so it is known to leave pads out
         self.runs_unpadded = hasattr(model, "forward_unpadded")
         self.packed_weights: int = getattr(model, "packed_weights", 0)
-        self._no_cache_reason: str | None = getattr(model, "no_cache_reason", None)
-        per_token = 0 if self._no_cache_reason else getattr(model, "cache_bytes_per_token", 0)
+        self.plan: CachePlan = getattr(model, "cache_plan", CachePlan())
 
         self.pages = pages or PageManager()
-        self.pool = KVPool(self.pages, per_token, self.device)
+        self.pages.prefix_caching = self.plan.kind == "paged"
+        self.pool = KVPool(self.pages, getattr(model, "cache_bytes_per_token", 0), self.device)
         self.prefill_chunk = check_int("prefill_chunk", prefill_chunk, 1)
         self.recorder = None if trace is None else Recorder(trace, self.device)
         self.splits_rows = True  # if not, every pass has every row, in the order given
         self.hook_reads_rows = False  # a hook has asked which rows a pass holds
         self.num_passes = 0
-        self._ignores_cache = False  # a module may, and only its first pass can show it
+        self._has_warned = False
         self._gathered: list[GatheredKV] = []
         # A pass reads every weight, and on a CPU that takes about as long as the arithmetic for 16
         # tokens. A GPU gets through far more. Its factor is an estimate, and was not measured.
@@ -139,16 +141,15 @@ class ModelRunner:
             lambda: self.model(ids, positions, cache=cache, keep=keep), len(ids), keep
         )
 
-    def why_no_cache(self, num_tokens: int) -> str | None:
-        """Why the model cannot use our cache to read a text of this many tokens, if it cannot."""
-        limit = getattr(self.model, "cached_length", sys.maxsize)
-        if self._no_cache_reason is None and num_tokens > limit:
-            return f"longrope rotates all earlier keys by other angles past {limit} tokens"
-        return self._no_cache_reason
+    def plan_for(self, num_tokens: int) -> CachePlan:
+        """The kind of cache for a text of this length."""
+        return (num_tokens > self.plan.max_length and self.plan.beyond) or self.plan
 
-    def require_cache(self, feature: str, num_tokens: int) -> None:
-        if reason := self.why_no_cache(num_tokens):
-            raise ValueError(f"{feature} needs our cache, but {reason}")
+    def require_cache(self, feature: str, num_tokens: int, *, hybrid: bool = False) -> None:
+        """Refuse a model that is not paged, or a hybrid if the feature can serve one."""
+        plan = self.plan_for(num_tokens)
+        if plan.kind != "paged" and not (hybrid and plan.kind == "hybrid"):
+            raise ValueError(f"{feature} needs our cache, but {plan.reason}")
 
     def check_overflow(self, logits: Tensor) -> None:
         in_float16 = self.in_float16 or logits.dtype == torch.float16
@@ -163,26 +164,42 @@ class ModelRunner:
 
     # The rest plans the passes. With one row, or on our kernels, there is usually just one.
 
+    def _plan_of(self, work: Work) -> CachePlan:
+        return self.plan_for(len(work.ids)) if work.seq.use_cache else UNCACHED
+
     def _groups(self, work: Sequence[Work]) -> Iterator[list[Work]]:
         """The rows that run together."""
-        kinds: dict[tuple[str, int | None], list[Work]] = {}  # only rows of one kind share a pass
+        groups: dict[tuple[CachePlan, object], list[Work]] = {}  # only like rows share a pass
         for each in work:
-            if self.splits_rows and not each.span:
+            plan, seq, start = self._plan_of(each), each.seq, each.span.start
+            if plan.kind in ("own", "none"):  # it writes no pages, and reads a prompt in one pass
+                seq.cacheable = False
+            is_idle = not each.span or (plan.kind in ("own", "none") and not each.num_logits)
+            if is_idle and (self.splits_rows or plan.kind in ("hybrid", "own")):
                 continue
-            if each.seq.use_cache and not self._ignores_cache:
-                kinds.setdefault(("cached", each.seq.window), []).append(each)
-            elif each.num_logits or not self.splits_rows:
+            like: object = seq.window
+            if plan.kind == "hybrid":  # a pad would change a state, so only equal spans will do
+                if start not in seq.model_states:
+                    each = replace(each, span=range(each.span.stop))
+                like = len(each.span), each.span.start == 0
+            elif plan.kind == "none":
+                if plan.reason and not self._has_warned:
+                    self._has_warned = True
+                    warn(f"{plan.reason}, so it runs uncached, which is slow")
                 # A module that has no use for the cache may also ignore the positions of pads.
-                width = None if self.is_ours else each.span.stop
-                whole = replace(each, span=range(each.span.stop))
-                kinds.setdefault(("uncached", width), []).append(whole)
-        for rows in kinds.values():
-            if self.runs_unpadded or not self.splits_rows or len(rows) == 1:
+                like = None if self.is_ours else each.span.stop
+                each = replace(each, span=range(each.span.stop))
+            groups.setdefault((plan, like), []).append(each)
+        for (plan, _), rows in groups.items():
+            if plan.kind == "own":
+                yield from group_rows(rows, plan, self.max_batched_tokens, self.context_length)
+            elif self.runs_unpadded or not self.splits_rows or len(rows) == 1:
                 yield rows
-                continue
-            # A rectangle pads both the keys that its rows read and the tokens that they run.
-            for group in group_by_cost(rows, self._cost_of_keys):
-                yield from group_by_cost(group, lambda w: len(w.span) / 16 / self._device_factor)
+            else:  # a rectangle pads both the keys that its rows read and the tokens that they run
+                for group in group_by_cost(rows, self._cost_of_keys):
+                    yield from group_by_cost(
+                        group, lambda w: len(w.span) / 16 / self._device_factor
+                    )
 
     def _chunks(self, rows: list[Work]) -> Iterator[list[Work]]:
         """Passes that are short enough to bound their memory. Every row ends in the last one."""
@@ -190,7 +207,7 @@ class ModelRunner:
         total = sum(len(each.span) for each in rows) if self.runs_unpadded else T * len(rows)
         if self.splits_rows and total > self.max_batched_tokens:
             size = min(size, max(self.max_batched_tokens // len(rows), 16))
-        if size >= T or self._ignores_cache or not rows[0].seq.use_cache:
+        if size >= T or self._plan_of(rows[0]).kind in ("own", "none"):
             yield from [rows] if T else []
             return
         for start in range(-T, 0, size):  # counted back from each row's end
@@ -205,8 +222,19 @@ class ModelRunner:
 
     def _run_pass(self, rows: list[Work], spare: list[GatheredKV]) -> Tensor | None:
         """Logits [B, keep, V], or None if the model turns out to ignore the cache."""
+        plan, keep = self._plan_of(rows[0]), max(1, *(each.num_logits for each in rows))
+        self.num_passes += 1
+        context = copy_context()
+        context.run(_CURRENT.set, (self, rows))
+        if plan.kind == "own":
+            forward = partial(self.model.forward_on_own_cache, rows, plan, keep)
+            logits = context.run(self._infer, forward, len(rows), keep)
+            if rows[0].seq.model_states:
+                return logits
+            self.plan = CachePlan("none", f"{type(self.owner).__name__} returns no cache")
+            return None
         cache = gathered = None
-        if rows[0].seq.use_cache and not self._ignores_cache:
+        if plan.kind != "none":
             gathered = self._gathered_for(rows, spare)
             cache = PagedCache(self.pool, [w.seq for w in rows], [w.span.start for w in rows])
         step = ModelInput(
@@ -214,15 +242,11 @@ class ModelRunner:
             spans=[each.span for each in rows],
             rows=list(range(len(rows))),
             cache=cache,
-            keep=max(1, *(each.num_logits for each in rows)),
+            keep=keep,
         )
-        self.num_passes += 1
-        context = copy_context()
-        context.run(_CURRENT.set, (self, rows))
         logits = context.run(self.forward, step, gathered)
-        if cache and cache.lengths == [each.span.start for each in rows]:
-            warn(IGNORES_CACHE)
-            self._ignores_cache = True
+        if cache and plan.kind == "paged" and cache.lengths == [w.span.start for w in rows]:
+            self.plan = CachePlan("none", IGNORES_CACHE)
             return None
         if gathered:  # only now, as a pass that was cut short has left it half written
             self._gathered.append(gathered)

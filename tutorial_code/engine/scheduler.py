@@ -120,7 +120,7 @@ class Scheduler:
     def _next_hash(self, request: Request, position: int) -> bytes | None:
         """The hash of the page at this position, if it is full and ends before the last token."""
         index, size = position // self.pages.page_size, self.pages.page_size
-        is_full = request.cacheable and (index + 1) * size < len(request.ids)
+        is_full = self.pages.can_cache(request) and (index + 1) * size < len(request.ids)
         return self.pages.hashes(request)[index] if is_full else None
 
     def _allocate(self, request: Request, cached: Sequence[int] = ()) -> bool:

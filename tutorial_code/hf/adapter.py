@@ -1,43 +1,30 @@
-"""transformers' own models, on our protocol.
-
-transformers lets us supply the attention function, and hands it each layer's new keys and values.
-That is all that we need: ours stores them in our cache and applies our mask. So the model runs as
-if it had no cache, and we depend on none of transformers' cache classes, which change often.
-"""
+"""transformers' own models, on our protocol. `cache_plan.py` chooses the cache for each."""
 
 import copy
 import inspect
-import math
-import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..cache import cache_bytes
-from ..models.attention import Attention, attention_mask, fused_attention
-from ..models.configs import (
-    context_length,
-    head_sizes,
-    require_fields,
-    require_transformers,
-    rope_settings,
-    special_ids,
-)
+from ..engine.batch import Work
+from ..models.attention import Attention, fused_attention
+from ..models.configs import context_length, require_transformers, rope_settings, special_ids
 from ..models.overrides import Override, call_with
 from ..models.packable import Packable
-from ..models.protocol import Cache, UnsupportedError
-from ..models.rope import KINDS
+from ..models.protocol import Cache, CacheKind, CachePlan
+from . import attention_hook
+from .cache_plan import bytes_per_token, layers_with_keys, plan_cache
+from .own_cache import run_on_own_cache
+from .states import split_states, stack_states
 from .wrappers import decoder_layers, unwrap
 
-# Each is tested against transformers. Others may run without error and still be wrong.
-MODEL_TYPES = (
-    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
-    *("gemma3", "ministral", "phi3", "gpt2", "gpt_neox", "opt"),
-)
+
+def cache_kind(model: Any) -> CacheKind:
+    """The kind of cache that a model runs on: "paged", "hybrid", "own" or "none"."""
+    return getattr(wrap_model(model), "cache_plan", CachePlan()).kind
 
 
 def wrap_model(model: Any) -> Any:
@@ -58,14 +45,12 @@ def wrap_model(model: Any) -> Any:
 
 
 class Adapter(Packable):
-    """A transformers causal LM. If `no_cache_reason` is set, it runs row by row and uncached."""
+    """A transformers causal LM."""
 
     def __init__(self, hf_model: Any, attention: Attention | None = None) -> None:
         super().__init__()
         require_transformers("running a transformers model")
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(__name__, _attend)
+        attention_hook.register()
         self.training = False  # not eval(), which would change the caller's model
         self.hf_model, self.attention = hf_model, attention or fused_attention
         self.config = config = hf_model.config.get_text_config()
@@ -73,61 +58,86 @@ class Adapter(Packable):
         self.bos_id, self.eos_ids = special_ids(
             getattr(hf_model, "generation_config", None), hf_model.config, config
         )
-        self.no_cache_reason = _why_no_cache(hf_model)
-        self._ropes = ropes = {rope["rope_type"]: rope for rope in rope_settings(config)}
-        # Past its trained length, longrope changes to other frequencies, for the old keys too.
-        self.cached_length = sys.maxsize
-        if "longrope" in ropes:
-            self.cached_length = ropes["longrope"]["original_max_position_embeddings"]
+        self._ropes = {rope["rope_type"] for rope in rope_settings(config)}
+        self.cache_plan = plan = plan_cache(hf_model)
+        self.uses_our_attention = plan.kind in ("paged", "hybrid")
         if attention is not None:
-            if self.no_cache_reason:
-                raise ValueError(f"attention= cannot be used: {self.no_cache_reason}")
+            if not self.uses_our_attention:
+                raise ValueError(f"attention= cannot be used: {plan.reason}")
             if cap := getattr(config, "attn_logit_softcapping", None):
                 raise ValueError(
                     f"attention= cannot apply the model's attn_logit_softcapping={cap}"
                 )
+            if plan.beyond:  # on its own cache, the model would use its own attention
+                self.cache_plan = replace(plan, beyond=replace(plan.beyond, kind="none"))
 
     @property
     def cache_bytes_per_token(self) -> int:
-        _, kv_heads, head_dim = head_sizes(self.config)
-        return cache_bytes(
-            self.config.num_hidden_layers, kv_heads, head_dim, 1, self.hf_model.dtype
-        )
+        size = self.hf_model.dtype.itemsize
+        return bytes_per_token(self.config, size) if self.uses_our_attention else 0
 
     def forward(
         self, ids: Tensor, positions: Tensor, cache: Cache | None = None, keep: int = 1
     ) -> Tensor:
-        if self.no_cache_reason or int(positions.max()) >= self.cached_length:
-            if cache is not None:
-                reason = self.no_cache_reason or f"the text has over {self.cached_length} tokens"
-                raise ValueError(f"cache must be None: {reason}")
-            run = self._as_it_is if self.no_cache_reason else self._with_our_attention
+        plan = self.cache_plan
+        if plan.beyond and int(positions.max()) >= plan.max_length:
+            plan = plan.beyond
+        if plan.kind == "paged":
+            return self._with_our_attention(ids, positions, keep, cache)
+        if cache is None:
+            run = self._with_our_attention if self.uses_our_attention else self._as_it_is
             return self._row_by_row(run, ids, positions, keep)
-        return self._with_our_attention(ids, positions, keep, cache)
+        if plan.kind != "hybrid" or not hasattr(cache, "seqs"):
+            raise ValueError(f"cache must be None: {plan.reason}")
+        return self._with_states(ids, positions, keep, cache)
+
+    def forward_on_own_cache(self, rows: list[Work], plan: CachePlan, keep: int) -> Tensor:
+        logits = call_with(
+            self._own_ropes(), lambda: run_on_own_cache(self.hf_model, rows, plan, keep)
+        )
+        return logits[..., : self.vocab_size]
+
+    def _with_states(self, ids: Tensor, positions: Tensor, keep: int, slots: Any) -> Tensor:
+        """The rows have no pads, and either all have a state to go on from, or none has."""
+        starts = positions[:, 0].tolist()
+        for seq, start in zip(slots.seqs, starts, strict=True):
+            # Any older state is freed.
+            seq.model_states = {start: seq.model_states[start]} if start else {}
+        old = [state for seq in slots.seqs for state in seq.model_states.values()]
+        states = stack_states(self.config, old)
+        logits = self._with_our_attention(ids, positions, keep, slots, cache=states)
+        for seq, start, state in zip(slots.seqs, starts, split_states(states), strict=True):
+            seq.model_states[start + ids.shape[1]] = state
+        return logits
 
     def _with_our_attention(
-        self, ids: Tensor, positions: Tensor, keep: int, cache: Cache | None = None
+        self, ids: Tensor, positions: Tensor, keep: int, ours: Cache | None = None, **more: Any
     ) -> Tensor:
-        call = _Call(positions, cache, self.attention)
+        now = attention_hook.Pass(positions, ours, self.attention)
 
         def run() -> Tensor:
-            _CALL.set(call)
+            attention_hook.PASS.set(now)
             return self.hf_model(
                 input_ids=ids,
                 position_ids=positions.clamp(min=0),
+                # With no mask, transformers would take a jump in the positions for a new text.
+                attention_mask=torch.ones_like(ids),
                 use_cache=False,
                 logits_to_keep=keep,
                 return_dict=True,
+                **more,
             ).logits
 
-        ours = self.config, "_attn_implementation_internal", __name__
-        logits = call_with([ours, *self._own_ropes()], run)
-        layers = min(len(decoder_layers(self.hf_model)), self.config.num_hidden_layers)
-        if call.layers < layers:
-            raise RuntimeError(
-                f"only {call.layers} of {layers} layers used our attention function: has this "
-                "model's attention been patched?"
-            )
+        hook = self.config, "_attn_implementation_internal", attention_hook.NAME
+        logits = call_with([hook, *self._own_ropes()], run)
+        expected = layers_with_keys(self.config)
+        if now.num_calls < len(expected):  # layers may have been removed
+            remaining = len(decoder_layers(self.hf_model))
+            if now.num_calls < (layers := sum(index < remaining for index in expected)):
+                raise RuntimeError(
+                    f"only {now.num_calls} of {layers} layers used our attention function: has "
+                    "this model's attention been patched?"
+                )
         return logits[:, -keep:]
 
     def _as_it_is(self, ids: Tensor, positions: Tensor, keep: int) -> Tensor:
@@ -146,7 +156,7 @@ class Adapter(Packable):
 
     def _own_ropes(self) -> list[Override]:
         """Copies of the RoPE modules, if they rewrite their frequencies for a text's length."""
-        if not self._ropes.keys() & {"dynamic", "longrope"}:
+        if not self._ropes & {"dynamic", "longrope"}:
             return []
         return [
             (parent, name, _with_own_buffers(part))
@@ -170,62 +180,3 @@ def _with_own_buffers(part: nn.Module) -> nn.Module:
     own = copy.copy(part)
     own._buffers = {name: buffer.clone() for name, buffer in part.named_buffers(recurse=False)}
     return own
-
-
-def _why_no_cache(hf_model: Any) -> str | None:
-    config, kind = hf_model.config.get_text_config(), type(hf_model)
-    try:
-        require_fields(hf_model.config, model_type=MODEL_TYPES)
-        require_fields(
-            config,
-            is_causal=(True,),
-            use_bidirectional_attention=(False,),
-            add_cross_attention=(False,),
-            reorder_and_upcast_attn=(False,),
-            # 4.57 does not tell an attention function of these two.
-            scale_attn_weights=(True,),
-            scale_attn_by_inverse_layer_idx=(False,),
-        )
-        for rope in rope_settings(config):
-            if rope["rope_type"] not in (*KINDS, "longrope"):  # other kinds change old keys
-                raise UnsupportedError(f"rope_type={rope['rope_type']!r}")
-        if not kind.__module__.startswith("transformers.models."):
-            raise UnsupportedError("code from outside transformers")
-    except UnsupportedError as error:
-        return f"{kind.__name__} ({error}) is not among the models that are tested with our cache"
-    return None
-
-
-@dataclass
-class _Call:
-    """What our attention function needs to know about the forward pass that is under way."""
-
-    positions: Tensor
-    cache: Cache | None
-    attention: Attention
-    masks: dict[int | None, Tensor] = field(default_factory=dict)  # by window
-    layers: int = 0
-
-
-_CALL: ContextVar[_Call] = ContextVar("call")  # each `call_with` has its own
-
-
-def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any
-) -> tuple[Tensor, None]:
-    call = _CALL.get()
-    call.layers += 1
-    positions, window = call.positions.to(q.device), options.get("sliding_window")
-    if call.cache is not None:
-        k, v = call.cache.update(call.layers - 1, k, v, positions)
-    if window not in call.masks:
-        call.masks[window] = attention_mask(positions, call.cache is not None, window)
-    mask, scale = call.masks[window].to(q.device), options.get("scaling") or q.shape[-1] ** -0.5
-    if cap := options.get("softcap"):  # Gemma 2 squashes its scores, which no fused kernel does
-        grouped = q.unflatten(1, (k.shape[1], -1)).flatten(2, 3)  # [B, Hkv, group * T, D]
-        scores = (grouped @ k.transpose(-1, -2) * scale).view(*q.shape[:3], -1)
-        weights = (cap * torch.tanh(scores / cap)).masked_fill(~mask, -math.inf).float().softmax(-1)
-        out = (weights.to(v.dtype).view(*grouped.shape[:3], -1) @ v).view(q.shape)
-    else:
-        out = call.attention(q, k, v, mask, scale)
-    return out.transpose(1, 2).contiguous(), None

@@ -181,7 +181,8 @@ class Loop:
         config, (B, width) = generation_config, input_ids.shape
         refuse_unsupported(model, config, model_kwargs)
         # PEFT picks each row's adapter by its place, so the batch has to stay whole.
-        shrinks = self.lockstep == "shrink" and "adapter_names" not in peft_arguments(model)
+        by_place = "adapter_names" in peft_arguments(model)
+        shrinks = self.lockstep == "shrink" and not by_place
         runner = ModelRunner(
             Adapter(model, self.attention),
             prefill_chunk=getattr(config, "prefill_chunk_size", None) or self.prefill_chunk,
@@ -196,8 +197,8 @@ class Loop:
         ends = [c.eos_token_id for c in stopping_criteria if type(c) is EosTokenCriteria]
         steps = max(min(limits, default=config.max_length) - width, 1)
         longest = max(map(len, rows))
-        if use_cache:
-            runner.require_cache("hf_loop", longest + steps - 1)
+        if by_place:
+            runner.require_cache("PEFT's adapter_names", longest + steps - 1)
         check_context("the longest prompt", longest, steps, runner.context_length)
         extra_ids = check_ids("stop_ids", self.stop_ids, runner.vocab_size)
         stop_ids = input_ids.new_tensor([i for ids in ends for i in as_id_list(ids)] + extra_ids)

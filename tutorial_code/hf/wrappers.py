@@ -1,6 +1,6 @@
 """For a model inside a wrapper: PEFT's, `torch.compile`'s or `DataParallel`. Skip this at first.
 
-We would have to run a wrapped transformers model uncached. But most wrappers leave the results to
+A wrapper could do anything, and so cannot use our cache. But most wrappers leave the results to
 the model inside, which we can run instead. LoRA, for one, only adds matrices to its layers.
 """
 
@@ -25,6 +25,31 @@ def unwrap(model: Any) -> Any:
         hooked = model._forward_hooks or model._forward_pre_hooks
         return model if hooked else unwrap(model._orig_mod)
     return _without_lora_wrapper(model)
+
+
+def needs_wrapper(model: Any) -> bool:
+    """Whether it is a wrapper that only its own `forward`, on the whole text, is sure to honour."""
+    from transformers import GenerationMixin
+
+    return not isinstance(without_peft(model), GenerationMixin)
+
+
+def without_peft(model: Any) -> Any:
+    """The model that PEFT's `generate` calls, if the wrapper would only prepare its input."""
+    if not _is_peft(model) or _is_patched(model):
+        return model
+    is_simple = all(
+        config.peft_type in ("LORA", "IA3", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING")
+        and not getattr(config, "alora_invocation_tokens", None)
+        for config in model.peft_config.values()
+    )
+    inner = model.get_base_model()
+    is_plain = inner is model.base_model or not _is_patched(model.base_model)
+    return (
+        inner
+        if is_simple and is_plain and hasattr(model, "base_model_prepare_inputs_for_generation")
+        else model
+    )
 
 
 def peft_arguments(model: nn.Module) -> set[str]:
@@ -53,7 +78,7 @@ def input_changer(model: nn.Module) -> str | None:
 
 def _without_lora_wrapper(model: Any) -> Any:
     """Prompt tuning, and LoRA that certain tokens switch on, work in the wrapper, and keep it."""
-    if not type(model).__module__.startswith("peft.") or not hasattr(model, "get_base_model"):
+    if not _is_peft(model):
         return model
     inner = unwrap(model.get_base_model())
     plain_lora = all(
@@ -65,16 +90,23 @@ def _without_lora_wrapper(model: Any) -> Any:
     return inner if plain_lora and same_ids and not patched and _has_stock_layers(inner) else model
 
 
+def _is_peft(model: Any) -> bool:
+    return type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model")
+
+
 def _is_patched(wrapper: nn.Module) -> bool:
     return bool(wrapper._forward_hooks or wrapper._forward_pre_hooks or "forward" in vars(wrapper))
 
 
 def _has_stock_layers(model: Any) -> bool:
     """False if layers were copied or patched, so that some would not use our attention."""
-    layers, config = decoder_layers(model), model.config.get_text_config()
-    found = [part for part in layers.modules() if type(part).__name__.endswith("Attention")]
-    return len(found) == len(layers) and all(
-        getattr(part, "config", None) is config and "forward" not in vars(part) for part in found
+    config = model.config.get_text_config()
+    return all(
+        getattr(part, "config", config) is config
+        and "forward" not in vars(part)
+        and type(part).__module__.startswith("transformers.")
+        for part in decoder_layers(model).modules()
+        if type(part).__name__.endswith("Attention")
     )
 
 

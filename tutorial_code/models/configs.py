@@ -8,17 +8,30 @@ from typing import Any
 
 from .protocol import UnsupportedError
 
-# The keyword under which `generate` passes its own cache: 5.x's name, then 4.57's.
-CACHE_KEYWORDS = ("cache", "past_key_values")
+# The keywords under which a model takes its own cache. 5.24 made the first of them the only one.
+CACHE_KEYWORDS = (
+    "cache",
+    "past_key_values",
+    "cache_params",
+    "state",
+    "mems",
+    "past_buckets_states",
+)
 # A table or a module is built for each of these, so an absurd number would hang or crash `load`.
 _LIMITS = {r"(n|num)_\w*layers?": 4096, r"head_dim|(n|num)_\w*(heads?|experts|labels)": 65536}
+
+
+def transformers_version() -> tuple[int, ...]:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
 
 
 def require_transformers(feature: str, oldest: tuple[int, int] = (4, 57)) -> None:
     """4.57 is the oldest release that we test, and has both hooks that we use."""
     import transformers
 
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < oldest:
+    if transformers_version() < oldest:
         raise ImportError(
             f"{feature} needs transformers {oldest[0]}.{oldest[1]} or later, but "
             f"{transformers.__version__} is installed: pip install --upgrade transformers"
@@ -45,7 +58,7 @@ def read_config(name: str, trust_remote_code: bool, **hub_options: Any) -> Any:
         name, trust_remote_code=trust_remote_code, **hub_options
     )
     config = whole.get_text_config()
-    if transformers.__version__.startswith("4.") and getattr(config, "rope_parameters", None):
+    if transformers_version() < (5, 0) and getattr(config, "rope_parameters", None):
         given = config.rope_parameters
         if "full_attention" in given:  # Gemma 3 has a set for each type of layer
             config.rope_local_base_freq = given["sliding_attention"]["rope_theta"]

@@ -1,6 +1,8 @@
 """`load`: from a name or a folder to a model on the protocol and its tokenizer."""
 
+import inspect
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from ..checks import check_attention, warn
 from ..decoding.rules import read_rules
 from ..hf.adapter import Adapter
+from ..hf.model_types import MULTIMODAL
 from ..text.chats import turn_end_ids
 from . import lora
 from .attention import Attention, fused_attention
@@ -137,8 +140,13 @@ def load(
         else:
             for weight in hf_model.parameters():  # not `to`, which would round RoPE's table too
                 weight.data = weight.data.to(dtype)
+        if pack:
+            _drop_encoders(hf_model)
         model = Adapter(hf_model.to(device), attention)
-        keeps_layers = "the checkpoint has an adapter" if has_adapter else model.no_cache_reason
+        keeps_layers = "the checkpoint has an adapter" if has_adapter else None
+        keeps_layers = keeps_layers or (
+            None if model.uses_our_attention else model.cache_plan.reason
+        )
         if not keeps_layers:
             _replace_linears(model.hf_model, make_linear)
         elif quantize:
@@ -262,11 +270,15 @@ def _load_theirs(
     dtype: torch.dtype,
     trust_remote_code: bool,
 ) -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as CAUSAL
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    is_causal = type(config) in CAUSAL or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_multimodal = not is_causal and config.get_text_config() is not config
+    auto: Any = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     if weights.saved_in_wrapper:
         require_transformers("a checkpoint saved inside torch.compile or DataParallel", (5, 0))
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = auto.from_pretrained(
         checkpoint.name,
         **checkpoint.hub_options,
         config=config,
@@ -281,10 +293,28 @@ def _load_theirs(
     return hf_model
 
 
+def _drop_encoders(hf_model: Any) -> None:
+    """Free a multimodal model's encoders of images and sound, which text never reaches."""
+    from transformers import PreTrainedModel
+
+    encoders = [getattr(hf_model.config, name, None) for name in ("vision_config", "audio_config")]
+    for part in list(hf_model.modules()):
+        is_encoder = isinstance(part, PreTrainedModel) and any(part.config is c for c in encoders)
+        if is_encoder and hf_model.config.model_type in (*MULTIMODAL, "gemma3"):
+            part._modules.clear()
+
+
 def _replace_linears(hf_model: nn.Module, make_linear: MakeLinear) -> None:
     from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer, stored transposed
 
+    # A packed layer has no `weight`, so leave those alone whose weight the model's code reads.
+    files = {inspect.getmodule(type(part)) for part in hf_model.modules()}
+    code = "".join(inspect.getsource(f) for f in files if f and ".modeling_" in f.__name__)
+    read = set(re.findall(r"(?:self|mixer)\.(\w+)\.(?:weight|bias)\b", code))
+
     def faster(path: str, old: Any) -> nn.Module:
+        if path.rpartition(".")[2] in read:
+            return old
         weight = old.weight.t().contiguous() if isinstance(old, Conv1D) else old.weight
         new = make_linear(weight, old.bias)
         return old if isinstance(new, nn.Linear) else new

@@ -4,8 +4,10 @@ Shapes: B rows, T tokens in this call, S cache slots, H query heads, Hkv key/val
 D head size, C hidden width, V vocabulary.
 """
 
+import sys
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -21,6 +23,21 @@ class Cache(Protocol):
         """Store k and v [B, Hkv, T, D]. Returns [B, Hkv, S, D], with S = highest position + 1."""
 
 
+# Keys and values in our pages; those and a recurrent state; the model's own cache; or no cache.
+CacheKind = Literal["paged", "hybrid", "own", "none"]
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """What a model keeps between two tokens. Only the paged kind can be rewound."""
+
+    kind: CacheKind = "paged"
+    reason: str = ""  # why it is not paged
+    takes_pads: bool = False  # on its own cache, so that rows can run together
+    max_length: int = sys.maxsize  # a longer text is computed again, and follows `beyond`
+    beyond: "CachePlan | None" = None
+
+
 class Vocabulary(Protocol):
     """What is needed to turn a prompt into ids."""
 
@@ -33,8 +50,7 @@ class Model(Vocabulary, Protocol):
     """What every model has. It may also declare these:
 
     - `cache_bytes_per_token`, so that too large a cache is refused before it is allocated.
-    - `no_cache_reason`, a sentence that says why it cannot use our cache, or `cached_length`, the
-      longest text for which it can.
+    - `cache_plan`, a `CachePlan`, if it is not paged at every length.
     - `forward_unpadded(step) -> logits [B, keep, V]`, which takes a `ModelInput`, with no pads.
     - `check_window()`, if it can attend over sinks and a window, as `windowed.py` does.
     """

@@ -33,7 +33,7 @@ class KVConnector:
             got = reprlib.repr(prompt_cache)
             raise TypeError(f"prompt_cache must be a PromptCache(), got {got}")
         if prompt_cache is not None:
-            runner.require_cache("prompt_cache", 0)
+            runner.require_cache("prompt_cache", 0, hybrid=True)
         self.runner, self.prompt_cache = runner, prompt_cache
         self._on_model_change = on_model_change
         self.watches_model = False  # at every step, as its user's code runs between two of them
@@ -61,9 +61,8 @@ class KVConnector:
         prefix.check_count(len(prompts))
         return [prefix.continued(n, p, self.runner, tokenizer) for n, p in enumerate(prompts)]
 
-    def check_can_keep(self, seq: Seq, max_length: int) -> None:
+    def check_can_keep(self, seq: Seq) -> None:
         """Refuse a sequence that the prompt cache could not serve."""
-        self.runner.require_cache("prompt_cache", max_length - 1)
         if seq.window:
             raise ValueError("window cannot be used with prompt_cache")
         if not seq.use_cache:
@@ -85,13 +84,15 @@ class KVConnector:
             pool.sync()
             if prefix and prefix.fingerprint not in self._stale and prefix.fingerprint.matches(now):
                 [kept] = prefix.seqs
-                wanted = range(
-                    seq.num_computed_tokens, common_length(kept.ids, seq.ids[:num_tokens])
-                )
-                if wanted:
-                    slots = prefix.pool.slots(kept.page_table, wanted)
-                    pool.copy(pool.slots(seq.page_table, wanted), prefix.pool, slots)
-                    pages.mark_computed(seq, wanted.stop)
+                end = common_length(kept.ids, seq.ids[:num_tokens])
+                if kept.model_states:  # a hybrid can go on only from where it has a state
+                    end = max((length for length in kept.model_states if length <= end), default=0)
+                if wanted := range(seq.num_computed_tokens, end):
+                    pool.copy_positions(seq, prefix.pool, kept, wanted)
+                    seq.model_states = {
+                        n: state for n, state in kept.model_states.items() if n <= end
+                    }
+                    pages.mark_computed(seq, end)
             if self.prompt_cache is not None:
                 found = self.prompt_cache.load(self._ticket, seq, num_tokens, pool)
                 pages.mark_computed(seq, max(found, seq.num_computed_tokens))
@@ -135,7 +136,7 @@ class KVConnector:
         return True
 
     def _keys_repeat(self, seqs: list[Seq]) -> bool:
-        """Whether each sequence's first and last computed tokens would get the same keys now."""
+        """Whether each sequence's first and last tokens would get the same keys and state now."""
         pool = self.runner.pool
         pool.sync()
         for end in (1, None):
@@ -144,16 +145,23 @@ class KVConnector:
                 [pool.slots(s.page_table, at) for s, at in zip(seqs, spans, strict=True)]
             )
             stores = [store for pair in pool.layers.values() for store in pair]
-            kept = [store[:, slots] for store in stores]
+            kept, states = [store[:, slots] for store in stores], [seq.model_states for seq in seqs]
             try:
                 self.runner.run(
                     [Work(s, s.ids, at, 0, True) for s, at in zip(seqs, spans, strict=True)]
                 )
                 fresh = [store[:, slots] for store in stores]
+                pairs = [*zip(kept, fresh, strict=True)]
+                for seq, old, at in zip(seqs, states, spans, strict=True):
+                    pairs += [
+                        (x, seq.model_states[at.stop][k]) for k, x in old.get(at.stop, {}).items()
+                    ]
             finally:  # others may be using these slots
-                for store, old in zip(stores, kept, strict=True):
-                    store[:, slots] = old
-            if self.runner.hook_reads_rows or not all(map(_agree, kept, fresh)):
+                for seq, old in zip(seqs, states, strict=True):
+                    seq.model_states = old
+                for store, keys in zip(stores, kept, strict=True):
+                    store[:, slots] = keys
+            if self.runner.hook_reads_rows or not all(_agree(*pair) for pair in pairs):
                 return False
         return True
 

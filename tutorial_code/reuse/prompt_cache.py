@@ -12,7 +12,16 @@ from ..checks import check_int, warn
 from ..engine.batch import Seq
 from ..engine.kv_cache import KVPool
 from ..engine.pages import PageManager
+from ..hf.states import State
 from .fingerprint import Fingerprint
+
+TOKENS_PER_STATE = 512  # a hybrid's state is far larger than a token's keys, so few are kept
+
+
+class _Pool(KVPool):
+    """Also holds a hybrid's `model_states`, by the hash of the last token, oldest first."""
+
+    states: dict[bytes, dict[int, State]]
 
 
 class PromptCache:
@@ -26,7 +35,7 @@ class PromptCache:
         self._cache_tokens = check_int("cache_tokens", cache_tokens, 1)
         self._lock = threading.RLock()
         self._fingerprint: Fingerprint | None = None  # of the model that made the keys
-        self._pool: KVPool | None = None
+        self._pool: _Pool | None = None
 
     @property
     def cache_tokens(self) -> int:
@@ -40,10 +49,13 @@ class PromptCache:
 
     @property
     def nbytes(self) -> int:
-        """The memory that their keys and values take."""
+        """The memory that their keys and values take, with any recurrent states."""
         with self._lock:
-            layers = self._pool.layers.values() if self._pool else []
-            return self.tokens * sum(x[:, :1].nbytes for pair in layers for x in pair)
+            if self._pool is None:
+                return 0
+            per_token = sum(x[:, :1].nbytes for pair in self._pool.layers.values() for x in pair)
+            states = [state for kept in self._pool.states.values() for state in kept.values()]
+            return self.tokens * per_token + sum(x.nbytes for s in states for x in s.values())
 
     def clear(self) -> None:
         """Drop all keys, and let go of the model."""
@@ -72,25 +84,33 @@ class PromptCache:
             if pool is None:
                 return 0
             kept = self._find(pool, seq.ids[:num_tokens])
-            wanted = range(seq.num_computed_tokens, kept.num_computed_tokens)
-            if wanted:
-                slots = pool.slots(kept.page_table, wanted)
-                target.copy(target.slots(seq.page_table, wanted), pool, slots)
+            hashes = kept.page_hashes[: kept.num_computed_tokens]
+            while pool.states and hashes and hashes[-1] not in pool.states:
+                hashes.pop()  # a hybrid can go on only from where it has a state
+            if wanted := range(seq.num_computed_tokens, len(hashes)):
+                target.copy_positions(seq, pool, kept, wanted)
+                if pool.states:
+                    pool.states[hashes[-1]] = pool.states.pop(hashes[-1])
+                    seq.model_states = dict(pool.states[hashes[-1]])
             pool.pages.free(kept)
             return wanted.stop
 
     def save(self, ticket: object, seq: Seq, source: KVPool) -> None:
         """Keep a copy of the keys that the sequence has computed."""
+        end = min(seq.num_computed_tokens, self.cache_tokens)
+        if not (end in seq.model_states if seq.model_states else source.layers):
+            return  # nothing could go on from there, or the model never used its cache
         try:
             with self._transaction(ticket, source) as pool:
-                if pool is not None and source.layers:  # a model may never have used its cache
-                    kept = self._find(pool, seq.ids[: seq.num_computed_tokens][: self.cache_tokens])
+                if pool is not None:
+                    kept = self._find(pool, seq.ids[:end])
                     new = range(kept.num_computed_tokens, len(kept.ids))
                     pool.pages.allocate(kept, new.stop)
                     pool.sync()
-                    slots = source.slots(seq.page_table, new)
-                    pool.copy(pool.slots(kept.page_table, new), source, slots)
+                    pool.copy_positions(kept, source, seq, new)
                     pool.pages.mark_computed(kept, new.stop)
+                    if seq.model_states:
+                        self._save_states(pool, kept.page_hashes[-1], seq.model_states, end)
                     pool.pages.free(kept)
         except MemoryError as error:  # the call's own result is still good
             warn(f"prompt_cache was emptied, as it could not grow: {error}")
@@ -103,6 +123,18 @@ class PromptCache:
                 if max(self.tokens, self._pool.capacity) > self.cache_tokens:
                     raise RuntimeError(f"{self!r} is over its size")
 
+    def _save_states(self, pool: _Pool, key: bytes, states: dict[int, State], end: int) -> None:
+        # With hooks, the connector tests a state by computing it again from the one before.
+        is_tested = self._fingerprint and self._fingerprint.has_user_code
+        pool.states.pop(key, None)
+        pool.states[key] = {
+            length: {name: x.clone() for name, x in state.items()}  # a view would hold its batch
+            for length, state in states.items()
+            if length == end or (is_tested and length == end - 1)
+        }
+        if len(pool.states) > max(self.cache_tokens // TOKENS_PER_STATE, 4):
+            del pool.states[next(iter(pool.states))]
+
     @staticmethod
     def _find(pool: KVPool, ids: list[int]) -> Seq:
         """A sequence that holds the longest cached start. Freeing it makes that the most recent."""
@@ -111,14 +143,16 @@ class PromptCache:
         return kept
 
     @contextmanager
-    def _transaction(self, ticket: object, like: KVPool) -> Iterator[KVPool | None]:
+    def _transaction(self, ticket: object, like: KVPool) -> Iterator[_Pool | None]:
         """Takes the pool out meanwhile, so that a Ctrl-C can lose it but never leave it wrong."""
         with self._lock:
             if ticket is not self._fingerprint:
                 yield None
                 return
             pool, self._pool = self._pool, None
-            pages = PageManager(1, self.cache_tokens)
-            yield (pool := pool or KVPool(pages, like.bytes_per_token, like.device))
+            if pool is None:
+                pool = _Pool(PageManager(1, self.cache_tokens), like.bytes_per_token, like.device)
+                pool.states = {}
+            yield pool
             if ticket is self._fingerprint:
                 self._pool = pool

@@ -136,7 +136,7 @@ class _Bench:
                 "its table of positions is shorter than context_length.",
             ),
         ]
-        if reason := self.model.why_no_cache(T):
+        if reason := self.model.plan_for(T).reason:
             self.notes.append(f"It was not tried with a cache or with pads: {reason}.")
             return uncached
         ragged = [2, T - 3, T // 2]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import check_context, warn
+from ..checks import check_context
 from ..engine.batch import Seq, Work
 from ..engine.runner import ModelRunner
 from ..reuse.connector import KVConnector
@@ -110,12 +110,9 @@ def score_ids(
     runner = connector.runner
     texts = [_Text(row, (one + other)[:-1], other) for row, (one, other) in enumerate(pairs)]
     longest = max((len(text.ids) for text in texts), default=0)
-    reason = runner.why_no_cache(longest)
-    root = Seq([], use_cache=not reason, cacheable=not reason)
-    if connector.prompt_cache is not None:
-        connector.check_can_keep(root, longest + 1)
-    if reason:
-        warn(f"{reason}, so it runs one row at a time and uncached, which is slow")
+    # Without our cache, each text takes one pass of its own.
+    use_cache = runner.plan_for(longest).kind in ("paged", "hybrid")
+    root = Seq([], use_cache=use_cache, cacheable=use_cache)
     scored = sorted((text for text in texts if text.target), key=lambda text: text.ids)
 
     # Depth first, so that pages are freed as soon as no waiting branch shares them.

@@ -1,0 +1,110 @@
+"""Runs any model of transformers on its own cache, with the calls that its `generate` would make.
+
+That is one pass for the prompt, and then one for each token. We never look inside the cache, so
+rows that were prefilled together stay together. They can leave or fork, but none can join.
+"""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine.batch import Work
+from ..models.configs import CACHE_KEYWORDS, transformers_version
+from ..models.protocol import CachePlan
+from ..padding import pad_left, positions_from_mask
+from .wrappers import without_peft
+
+
+@dataclass(eq=False)
+class OwnCache:
+    """A batch between two passes. A sequence's state is one of these, and its row in it."""
+
+    ids: Tensor  # [B, S], padded on the left
+    arguments: dict[str, Any]  # transformers' `model_kwargs`; empty once a pass has taken them
+    plan: CachePlan
+
+
+def group_rows(
+    work: list[Work], plan: CachePlan, max_tokens: int, context_length: int
+) -> Iterator[list[Work]]:
+    """The passes. A row whose cache cannot go on, as after a preemption, is computed again."""
+    batches: dict[OwnCache, list[Work]] = {}
+    fresh = []
+    for each in work:
+        held, _ = each.seq.model_states.get(each.span.start, (None, 0))
+        # The pads of a row that has left can make the batch wider than the context.
+        is_usable = held and held.arguments and held.ids.shape[1] < context_length
+        if is_usable and held.plan == plan and len(each.span) == 1:
+            batches.setdefault(held, []).append(each)
+        else:
+            fresh.append(replace(each, span=range(each.span.stop)))
+    for held, rows in batches.items():
+        for fork in () if plan.takes_pads else rows[1:]:
+            fork.seq.model_states = {fork.span.start: (copy.deepcopy(held), 0)}
+        yield from [rows] if plan.takes_pads else ([each] for each in rows)
+    fresh.sort(key=lambda each: -len(each.span))
+    while fresh:
+        count = max(max_tokens // len(fresh[0].span), 1) if plan.takes_pads else 1
+        yield fresh[:count]
+        del fresh[:count]
+
+
+def run_on_own_cache(hf_model: Any, rows: list[Work], plan: CachePlan, keep: int) -> Tensor:
+    """One of those passes. If the model returns no cache, the rows are left with no state."""
+    model, is_first = without_peft(hf_model), rows[0].span.start == 0
+    ids, arguments = _start(model, rows, keep) if is_first else _take(rows)
+    accepted = inspect.signature(_generation_mixin().prepare_inputs_for_generation).parameters
+    step = {"next_sequence_length": None if is_first else 1, "is_first_iteration": is_first}
+    step = {name: value for name, value in step.items() if name in accepted}
+    inputs = hf_model.prepare_inputs_for_generation(ids, **step, **arguments)
+    output = model(**inputs | {"return_dict": True})
+    has_cache = any(output.get(name) is not None for name in CACHE_KEYWORDS)
+    held = OwnCache(ids, model._update_model_kwargs_for_generation(output, arguments), plan)
+    for row, each in enumerate(rows):
+        each.seq.model_states = {each.span.stop: (held, row)} if has_cache else {}
+    return output.logits[:, -keep:]
+
+
+def _start(model: Any, rows: list[Work], keep: int) -> tuple[Tensor, dict[str, Any]]:
+    from transformers import DynamicCache
+
+    ids, mask = (x.to(model.device) for x in pad_left([w.ids[: w.span.stop] for w in rows]))
+    accepted = inspect.signature(model.forward).parameters
+    optional = {"position_ids": positions_from_mask(mask).clamp(min=0), "logits_to_keep": keep}
+    arguments = {name: value for name, value in optional.items() if name in accepted}
+    arguments |= {"attention_mask": mask.long(), "use_cache": True}
+    prepared = inspect.signature(_generation_mixin().prepare_inputs_for_generation).parameters
+    if "cache_position" in prepared:  # the older way to say which tokens are new
+        arguments["cache_position"] = torch.arange(ids.shape[1], device=ids.device)
+        arguments.pop("position_ids", None)  # it makes them from the mask
+    if model._supports_default_dynamic_cache():  # if not, the model makes one
+        name = "cache" if transformers_version() >= (5, 24) else "past_key_values"
+        arguments[name] = DynamicCache(config=model.config.get_text_config(decoder=True))
+    return ids, arguments
+
+
+def _take(rows: list[Work]) -> tuple[Tensor, dict[str, Any]]:
+    """The rows' ids and cache. The pass changes the cache, so nobody else may find it again."""
+    batches, numbers = zip(*(each.seq.model_states[each.span.start] for each in rows), strict=True)
+    held = batches[0]
+    ids, arguments, held.arguments = held.ids, held.arguments, {}
+    if list(numbers) != list(range(len(ids))):
+        index = ids.new_tensor(numbers)
+        ids = ids[index]
+        for name, value in arguments.items():
+            if name in CACHE_KEYWORDS:
+                value.reorder_cache(index)
+            elif name in ("attention_mask", "position_ids"):
+                arguments[name] = value[index]
+    return torch.cat([ids, ids.new_tensor([[w.ids[w.span.start]] for w in rows])], 1), arguments
+
+
+def _generation_mixin() -> Any:
+    from transformers import GenerationMixin
+
+    return GenerationMixin
