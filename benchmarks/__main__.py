@@ -7,6 +7,7 @@ import transformers
 
 from . import (
     evaluation,
+    families,
     generation,
     growth,
     jobs,
@@ -31,6 +32,8 @@ BENCHMARKS = {
         generation.top_p,
         generation.bfloat16,
         generation.larger_model,
+        families.families,
+        families.granite,
         kernels.llama_cpp,
         kernels.llama_cpp_larger,
         quality.quality,

@@ -4,12 +4,13 @@ import re
 import statistics
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 
 from .harness import print_table
-from .workloads import Work, ours, run_ours, run_theirs, theirs
+from .workloads import GRANITE, Work, ours, run_ours, run_theirs, theirs
 
 CONTENDERS = {
     "ours": lambda: run_ours(ours()),
@@ -19,6 +20,10 @@ CONTENDERS = {
     "our kernels, int8": lambda: run_ours(ours(backend="numba", quantize="int8")),
     "our kernels, int4": lambda: run_ours(ours(backend="numba", quantize="int4")),
     "transformers": lambda: run_theirs(theirs()),
+}
+ON_GRANITE = {
+    "ours, on Granite": lambda: run_ours(ours(GRANITE)),
+    "transformers, on Granite": lambda: run_theirs(theirs(GRANITE)),
 }
 
 
@@ -32,15 +37,16 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def peak_memory(repeats: int) -> None:
-    peaks: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-    for name in [*CONTENDERS] * repeats:
+def peak_memory(repeats: int, names: Collection[str] = CONTENDERS) -> None:
+    """The last of the names is transformers."""
+    peaks: dict[str, list[float]] = {name: [] for name in names}
+    for name in [*names] * repeats:
         command = [sys.executable, "-m", __name__, name]
         done = subprocess.run(
             command, cwd=Path(__file__).parents[1], capture_output=True, check=True
         )
         peaks[name].append(int(done.stdout) / 2**20)
-    reference = statistics.median(peaks["transformers"])
+    reference = statistics.median(peaks[[*names][-1]])
     rows = [
         [
             name,
@@ -55,5 +61,5 @@ def peak_memory(repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    CONTENDERS[sys.argv[1]]()(Work.of(32, [64]))
+    (CONTENDERS | ON_GRANITE)[sys.argv[1]]()(Work.of(32, [64]))
     print(peak_bytes())

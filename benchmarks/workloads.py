@@ -17,6 +17,7 @@ from tutorial_code.models import linear
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RAGGED = [4, 4, 6, 8, 8, 12, 12, 16, 16, 20, 24, 32, 48, 78, 96, 128]  # the mean is 32
 
 Tokens = list[list[int]]

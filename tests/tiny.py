@@ -42,7 +42,7 @@ SCRATCH = {
 _GEMMA = _LLAMA | _MIXED | {"head_dim": 8, "query_pre_attn_scalar": 5}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 1, "image_size": 32, "patch_size": 2}
-_LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 _SHORT = {"original_max_position_embeddings": 80}
 ADAPTED = {
     "gemma": ("gemma", _LLAMA | {"head_dim": 8}),
@@ -50,7 +50,7 @@ ADAPTED = {
     "gemma3": ("gemma3_text", _GEMMA),
     "gemma3-multimodal": ("gemma3", {"text_config": _IDS | _GEMMA, "vision_config": _VISION}),
     "ministral": ("ministral", _LLAMA | _MIXED | {"head_dim": 8}),
-    "phi3-longrope-short": ("phi3", _LLAMA | {"rope_scaling": _LONGROPE} | _SHORT),
+    "phi3-longrope-short": ("phi3", _LLAMA | {"rope_scaling": LONGROPE} | _SHORT),
     "phi3": ("phi3", _LLAMA | {"sliding_window": 4}),
     "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 48, "rotary_pct": 0.5}),
     "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 16}),
@@ -65,20 +65,24 @@ UNCACHED = {
     "lfm2": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
     "phi3-longrope": (
         "phi3",
-        _LLAMA | {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 8},
+        _LLAMA | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 8},
     ),
     "llama-dynamic": ("llama", _LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
 }
 
 
 def hf_model(family="llama", seed=0, **overrides):
-    """A transformers model whose weights are large enough for a wrong position or mask to show."""
     model_type, fields = (SCRATCH | ADAPTED | UNCACHED)[family]
     fields = {k: v.copy() if isinstance(v, dict) else v for k, v in fields.items()}
     config = transformers.AutoConfig.for_model(model_type, **_IDS | fields | overrides)
+    return with_large_weights(transformers.AutoModelForCausalLM, config, seed)
+
+
+def with_large_weights(auto, config, seed=0):
+    """Large enough for a wrong position or mask to show."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model = auto.from_config(config, dtype=torch.float32, attn_implementation="eager")
         for name, weight in model.named_parameters():
             is_gain = weight.ndim == 1 and name.endswith("weight")
             weight.add_(torch.randn_like(weight) * (0.1 if is_gain else 0.25))

@@ -179,7 +179,8 @@ class ModelRunner:
                 continue
             like: object = seq.window
             if plan.kind == "hybrid":  # a pad would change a state, so only equal spans will do
-                if start not in seq.model_states:
+                is_dear = not plan.takes_chunks and len(each.span) > max(start / 16, 1)
+                if start not in seq.model_states or is_dear:  # compute it again
                     each = replace(each, span=range(each.span.stop))
                 like = len(each.span), each.span.start == 0
             elif plan.kind == "none":
@@ -207,7 +208,9 @@ class ModelRunner:
         total = sum(len(each.span) for each in rows) if self.runs_unpadded else T * len(rows)
         if self.splits_rows and total > self.max_batched_tokens:
             size = min(size, max(self.max_batched_tokens // len(rows), 16))
-        if size >= T or self._plan_of(rows[0]).kind in ("own", "none"):
+        if not (plan := self._plan_of(rows[0])).takes_chunks:
+            size = 1 if rows[0].span.start else T
+        if size >= T or plan.kind in ("own", "none"):
             yield from [rows] if T else []
             return
         for start in range(-T, 0, size):  # counted back from each row's end

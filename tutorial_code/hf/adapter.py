@@ -114,6 +114,9 @@ class Adapter(Packable):
         self, ids: Tensor, positions: Tensor, keep: int, ours: Cache | None = None, **more: Any
     ) -> Tensor:
         now = attention_hook.Pass(positions, ours, self.attention)
+        if self.hf_model.config.model_type == "gemma4_unified":
+            # Its mask looks up whether a position holds an image, so we list all, and not only T.
+            more["mm_token_type_ids"] = ids.new_zeros(len(ids), int(positions.max()) + 1)
 
         def run() -> Tensor:
             attention_hook.PASS.set(now)

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..models.attention import Attention, attention_mask, fused_attention
+from ..models.attention import Attention, fused_attention
+from ..models.attention import attention_mask as causal_mask
 from ..models.configs import transformers_version
 from ..models.protocol import Cache
 
@@ -62,7 +63,7 @@ def register() -> None:
 def _mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
     """Our mask [B, 1, T, S], narrowed by the model's rule(row, head, query, key)."""
     now = PASS.get()
-    mask = attention_mask(now.positions, now.cache is not None)
+    mask = causal_mask(now.positions, now.cache is not None)
     if mask_function.__name__ == "causal_mask_function":
         return mask
     rows, keys = (torch.arange(size, device=mask.device) for size in (len(mask), mask.shape[-1]))
@@ -89,11 +90,13 @@ def _attend(
     now, mask = PASS.get(), attention_mask
     now.num_calls += 1
     unknown = [name for name in others.keys() - _HARMLESS if others[name] is not None]
-    unknown += ["dropout"] * bool(dropout) + ["is_causal=False"] * (is_causal is False)
+    unknown += ["dropout"] * bool(dropout)
+    # The flag matters only where there is no mask, and more than one query.
+    unknown += ["is_causal=False"] * (is_causal is False and mask is None and q.shape[2] > 1)
     if mask is None or mask.dtype != torch.bool:  # the model did not ask `_mask`
         # 4.57's OPT builds a causal mask by hand. Any other may hold a bias.
         unknown += ["a mask of its own"] * (mask is not None and transformers_version() >= (5, 0))
-        mask = _causal_mask(now, sliding_window)
+        mask = causal_mask(now.positions, now.cache is not None, sliding_window)
     if unknown:
         raise ValueError(
             f"{type(module).__name__} gives its attention function {min(unknown)}, which ours "
@@ -109,10 +112,6 @@ def _attend(
         what = "cap on its scores (softcap)" if softcap else "attention sinks (s_aux)"
         raise ValueError(f"attention= cannot apply the model's {what}")
     return out.transpose(1, 2).contiguous(), None
-
-
-def _causal_mask(now: Pass, window: int | None) -> Tensor:
-    return attention_mask(now.positions, now.cache is not None, window)
 
 
 def _attention_with_scores(

@@ -28,7 +28,9 @@ def plan_cache(hf_model: Any) -> CachePlan:
         plan = CachePlan()
         if _is_hybrid(hf_model):
             state = "keeps a recurrent state, which a KV cache can neither hold nor rewind"
-            plan = CachePlan("hybrid", f"{name} ({config.model_type}) {state}")
+            reason = f"{name} ({config.model_type}) {state}"
+            takes_chunks = config.model_type not in model_types.TAKE_NO_CHUNKS
+            plan = CachePlan("hybrid", reason, takes_chunks=takes_chunks)
     except UnsupportedError as error:
         reason = f"{name} ({error}) is not among the models that are tested with our cache"
         plan = CachePlan("own", reason, takes_pads)
@@ -84,7 +86,7 @@ def _is_hybrid(hf_model: Any) -> bool:
         if transformers_version() < model_types.TESTED_FROM:
             release = ".".join(map(str, model_types.TESTED_FROM))
             raise UnsupportedError(f"model_type={outer!r}, before transformers {release}")
-        if any(map(_is_patched_attention, hf_model.modules())):
+        if any(map(_is_patched_attention, hf_model.get_decoder().modules())):
             raise UnsupportedError("patched attention")
     require_fields(
         config,

@@ -18,7 +18,7 @@ TESTED_FROM = (5, 27)
 # All that they keep between two tokens is keys and values.
 PAGED = _types("""
     afmoe apertus apertus1p5_text arcee aria_text axk1 beam biogpt bitnet codegen cohere cohere2
-    cohere2_moe ctrl cwm dbrx deepseek_v2 deepseek_v3 diffllama dots1 ergo ernie4_5 ernie4_5_moe
+    cohere2_moe ctrl cwm deepseek_v2 deepseek_v3 diffllama dots1 ergo ernie4_5 ernie4_5_moe
     exaone exaone4 exaone_moe falcon flex_olmo flint gemma3n_text gemma4_text gemma4_unified_text
     glm glm4 glm4_moe glm4_moe_lite gpt-sw3 gpt_bigcode gpt_oss gptj granite granite_swa granitemoe
     granitemoe_swa granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3
@@ -33,8 +33,10 @@ PAGED = _types("""
 HYBRID = _types("""
     bailing_hybrid bamba falcon_h1 falcon_mamba granitemoehybrid jamba kimi_linear lara_mini lfm2
     lfm2_moe lfm3 mamba mamba2 nemotron_h olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next
-    zamba2
 """)
+
+# Mamba 1's scan starts from an empty state whenever it is given more than one token.
+TAKE_NO_CHUNKS = _types("falcon_mamba jamba mamba")
 
 # They wrap a text model of the lists above, and take its kind.
 MULTIMODAL = _types("""
@@ -44,5 +46,5 @@ MULTIMODAL = _types("""
 # On their own cache, these give a padded row the result that it has alone.
 TAKE_PADS = _types("""
     axk2 bloom deepseek_v32 deepseek_v4 doge falcon glm_moe_dsa gpt_neo gpt_neox_japanese hy_v4
-    inkling_text minimax mpt phi3 phimoe qwen4_moe_text qwen4_text xglm
+    inkling_text mpt phi3 phimoe qwen4_moe_text qwen4_text xglm
 """)

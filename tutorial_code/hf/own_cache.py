@@ -64,7 +64,10 @@ def run_on_own_cache(hf_model: Any, rows: list[Work], plan: CachePlan, keep: int
     inputs = hf_model.prepare_inputs_for_generation(ids, **step, **arguments)
     output = model(**inputs | {"return_dict": True})
     has_cache = any(output.get(name) is not None for name in CACHE_KEYWORDS)
-    held = OwnCache(ids, model._update_model_kwargs_for_generation(output, arguments), plan)
+    arguments = model._update_model_kwargs_for_generation(
+        output, arguments, is_encoder_decoder=False
+    )
+    held = OwnCache(ids, arguments, plan)
     for row, each in enumerate(rows):
         each.seq.model_states = {each.span.stop: (held, row)} if has_cache else {}
     return output.logits[:, -keep:]

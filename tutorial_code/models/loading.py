@@ -1,8 +1,6 @@
 """`load`: from a name or a folder to a model on the protocol and its tokenizer."""
 
-import inspect
 import os
-import re
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -16,7 +14,7 @@ from torch import Tensor, nn
 from ..checks import check_attention, warn
 from ..decoding.rules import read_rules
 from ..hf.adapter import Adapter
-from ..hf.model_types import MULTIMODAL
+from ..hf.packing import drop_encoders, replace_linears
 from ..text.chats import turn_end_ids
 from . import lora
 from .attention import Attention, fused_attention
@@ -25,7 +23,7 @@ from .configs import read_config, require_fields, require_transformers, special_
 from .gpt2 import GPT2
 from .linear import FORMATS
 from .llama import Llama
-from .packing import fast_linear, finish_packing, replace_layers
+from .packing import MakeLinear, fast_linear, finish_packing, replace_layers
 from .protocol import UnsupportedError
 
 _OURS: dict[str, type[Llama] | type[GPT2]] = {
@@ -39,8 +37,6 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 # If transformers finds no tokenizer, one of these shows that there was meant to be one.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _TOKENIZER_FILES = ("tokenizer_config.json", *_VOCABULARIES)
-
-MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 
 
 def load(
@@ -141,14 +137,14 @@ def load(
             for weight in hf_model.parameters():  # not `to`, which would round RoPE's table too
                 weight.data = weight.data.to(dtype)
         if pack:
-            _drop_encoders(hf_model)
+            drop_encoders(hf_model)
         model = Adapter(hf_model.to(device), attention)
-        keeps_layers = "the checkpoint has an adapter" if has_adapter else None
-        keeps_layers = keeps_layers or (
-            None if model.uses_our_attention else model.cache_plan.reason
-        )
+        if has_adapter or not model.uses_our_attention:
+            keeps_layers = (
+                "the checkpoint has an adapter" if has_adapter else model.cache_plan.reason
+            )
         if not keeps_layers:
-            _replace_linears(model.hf_model, make_linear)
+            replace_linears(model.hf_model, make_linear)
         elif quantize:
             raise ValueError(f"quantize={quantize!r} cannot be used: {keeps_layers}")
     model.generation_rules = rules
@@ -291,35 +287,6 @@ def _load_theirs(
     if report["missing_keys"]:  # transformers would go on with random weights
         raise ValueError(f"the checkpoint has no tensor {min(report['missing_keys'])!r}")
     return hf_model
-
-
-def _drop_encoders(hf_model: Any) -> None:
-    """Free a multimodal model's encoders of images and sound, which text never reaches."""
-    from transformers import PreTrainedModel
-
-    encoders = [getattr(hf_model.config, name, None) for name in ("vision_config", "audio_config")]
-    for part in list(hf_model.modules()):
-        is_encoder = isinstance(part, PreTrainedModel) and any(part.config is c for c in encoders)
-        if is_encoder and hf_model.config.model_type in (*MULTIMODAL, "gemma3"):
-            part._modules.clear()
-
-
-def _replace_linears(hf_model: nn.Module, make_linear: MakeLinear) -> None:
-    from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer, stored transposed
-
-    # A packed layer has no `weight`, so leave those alone whose weight the model's code reads.
-    files = {inspect.getmodule(type(part)) for part in hf_model.modules()}
-    code = "".join(inspect.getsource(f) for f in files if f and ".modeling_" in f.__name__)
-    read = set(re.findall(r"(?:self|mixer)\.(\w+)\.(?:weight|bias)\b", code))
-
-    def faster(path: str, old: Any) -> nn.Module:
-        if path.rpartition(".")[2] in read:
-            return old
-        weight = old.weight.t().contiguous() if isinstance(old, Conv1D) else old.weight
-        new = make_linear(weight, old.bias)
-        return old if isinstance(new, nn.Linear) else new
-
-    replace_layers(hf_model, (nn.Linear, Conv1D), faster)
 
 
 def _load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from .linear import FORMATS, Kernel, PackedNorm, choose_kernel
 from .packable import Packable, refuse_packed
 
+MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]  # from a weight and a bias
+
 
 class PackedLinear(nn.Module):
     """A linear layer whose weight now lives inside a kernel, for inference only."""
@@ -52,7 +54,7 @@ def finish_packing(model: Packable, dtype: torch.dtype) -> None:
     packed = [module for module in model.modules() if isinstance(module, PackedLinear)]
     if packed:
         for path, module in list(model.named_modules()):
-            if type(module) is nn.RMSNorm:
+            if type(module) is nn.RMSNorm and module.elementwise_affine and module.eps:
                 model.set_submodule(path, PackedNorm(module))
         model.packed_weights = sum(layer.in_features * layer.out_features for layer in packed)
         model.packed_dtype = dtype

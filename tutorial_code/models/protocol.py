@@ -34,6 +34,7 @@ class CachePlan:
     kind: CacheKind = "paged"
     reason: str = ""  # why it is not paged
     takes_pads: bool = False  # on its own cache, so that rows can run together
+    takes_chunks: bool = True  # if not, a hybrid can go on from a state by only one token a pass
     max_length: int = sys.maxsize  # a longer text is computed again, and follows `beyond`
     beyond: "CachePlan | None" = None
 
