@@ -70,7 +70,8 @@ def small_fields(config):
             fields[name] = list(islice(cycle(dict.fromkeys(value)), LAYERS))
         elif (type(value) is int and value > 1) or (value is None and name in _LEFT_OUT):
             sizes = [size for pattern, size in _NUMBERS.items() if re.fullmatch(pattern, name)]
-            fields |= {name: size for size in sizes[:1]}
+            if sizes:
+                fields[name] = sizes[0]
     if "kv_lora_rank" in fields:  # latent attention has no grouped heads
         fields["num_key_value_heads"] = 4
     return fields | _FIELDS.get(config.model_type, {})

@@ -55,7 +55,8 @@ ADAPTED = {
     "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 48, "rotary_pct": 0.5}),
     "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 16}),
 }
-UNCACHED = {
+# These are not paged at every length. On transformers 4.57, LFM2 takes its own cache.
+OTHERS = {
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "falcon-alibi": ("falcon", _SIZES | {"alibi": True}),
     "gpt_neo": (
@@ -67,12 +68,13 @@ UNCACHED = {
         "phi3",
         _LLAMA | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 8},
     ),
+    "openai-gpt": ("openai-gpt", _SIZES),  # it has no cache at all
     "llama-dynamic": ("llama", _LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
 }
 
 
 def hf_model(family="llama", seed=0, **overrides):
-    model_type, fields = (SCRATCH | ADAPTED | UNCACHED)[family]
+    model_type, fields = (SCRATCH | ADAPTED | OTHERS)[family]
     fields = {k: v.copy() if isinstance(v, dict) else v for k, v in fields.items()}
     config = transformers.AutoConfig.for_model(model_type, **_IDS | fields | overrides)
     return with_large_weights(transformers.AutoModelForCausalLM, config, seed)

@@ -387,28 +387,27 @@ def test_one_slow_row_holds_back_a_bounded_number_of_others(cli, monkeypatch):
     assert calls == [6, 6, 6, 2]
 
 
-def test_a_model_that_cannot_use_our_cache_runs_with_one_notice(cli, tmp_path, monkeypatch):
-    torch.manual_seed(0)
-    config = transformers.BloomConfig(hidden_size=16, n_layer=1, initializer_range=1.0, **SIZES)
-    bloom = transformers.BloomForCausalLM(config).eval()
+@pytest.mark.parametrize(("family", "notices"), [("bloom", 0), ("openai-gpt", 1)])
+def test_a_model_without_our_cache(cli, tmp_path, monkeypatch, family, notices):
+    model = tiny.hf_model(family, **SIZES)
     calls = watch(monkeypatch, "stream_continuous", lambda event: event)
     flags = ["--prompts-file", "-", "--output", "-", "--batch-size", 2, "--max-new-tokens", 3]
-    result = cli(*flags, stdin=b"a\nbcd\nef", model=save(bloom, tmp_path / "bloom"))
+    result = cli(*flags, stdin=b"a\nbcd\nef", model=save(model, tmp_path / family))
     assert calls == [3]
-    assert result.err.count("tutorial-code: note: Bloom") == 1
+    assert result.err.count("so it runs uncached") == notices
     for prompt, row in zip([b"a", b"bcd", b"ef"], records(result.out), strict=True):
-        expected = bloom.generate(torch.tensor([[*prompt]]), max_new_tokens=3, do_sample=False)
+        expected = model.generate(tiny.tensor([[*prompt]]), max_new_tokens=3, do_sample=False)
         assert row["token_ids"] == expected[0, len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize(("new_tokens", "cached"), [(3, True), (4, False)])
+@pytest.mark.parametrize("new_tokens", [3, 4])
 def test_longrope_runs_a_file_of_prompts_on_either_side_of_its_short_length(
-    cli, tmp_path, new_tokens, cached
+    cli, tmp_path, new_tokens
 ):
     phi3 = tiny.hf_model("phi3-longrope", **SIZES)  # its short length is 8
     flags = ["--prompts-file", "-", "--output", "-", "--max-new-tokens", new_tokens]
     result = cli(*flags, stdin=b"a\nbcdefg", model=save(phi3, tmp_path / "phi3"))
-    assert ("uncached" not in result.err) == cached
+    assert "uncached" not in result.err
     for prompt, row in zip([b"a", b"bcdefg"], records(result.out), strict=True):
         options = {"max_new_tokens": new_tokens, "do_sample": False, "use_cache": False}
         expected = phi3.generate(tiny.tensor([[*prompt]]), **options)

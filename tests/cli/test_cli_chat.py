@@ -113,10 +113,11 @@ def test_flags_apply_to_each_reply(cli):
     assert both.startswith(first) and both != first * 2
 
 
-def test_a_model_without_our_cache_can_chat(cli, tmp_path):
-    folder = save(tiny.hf_model("gpt_neo", **SIZES), tmp_path / "neo")
+@pytest.mark.parametrize("family", ["lfm2", "gpt_neo", "openai-gpt"])
+def test_a_model_that_is_not_paged_can_chat(cli, tmp_path, family):
+    folder = save(tiny.hf_model(family, **SIZES), tmp_path / family)
     result = cli("--interactive", "--max-new-tokens", 2, stdin=b"a\nb", model=folder)
-    assert result.code == 0 and "uncached" in result.err
+    assert result.code == 0 and ("uncached" in result.err) == (family == "openai-gpt")
 
 
 def test_what_cannot_work_is_refused(cli, babbler):

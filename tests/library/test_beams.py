@@ -50,13 +50,13 @@ def test_the_sequences_and_scores_of_transformers(tiny_model, family, stop_ids, 
     assert len(lengths) > 1 or len(stop_ids) < 10, "no beam stopped early, so that is not tested"
 
 
-@pytest.mark.parametrize("family", ["gemma2", "bloom"])
+@pytest.mark.parametrize("family", ["gemma2", "bloom", "gpt_neo", "lfm2", "openai-gpt"])
 def test_a_model_of_transformers_cached_or_not(family, recwarn):
     hf_model, prompt = tiny.hf_model(family), tiny.random_ids(5)
     rows, _ = theirs(hf_model, prompt, [tiny.EOS], num_beams=3, max_new_tokens=8)
     ours = generate_beams(hf_model, prompt, num_beams=3, n=3, max_new_tokens=8)
     assert [beam.token_ids for beam in ours] == rows
-    assert any("uncached" in str(each.message) for each in recwarn) == (family == "bloom")
+    assert any("uncached" in str(each.message) for each in recwarn) == (family == "openai-gpt")
 
 
 def test_a_real_model(gpt2):

@@ -54,11 +54,10 @@ def test_scores_in_several_batches_are_those_of_each_alone(tiny_model, prompts):
         assert scores[n].logprobs == pytest.approx(alone.logprobs, abs=1e-4)
 
 
-def test_an_uncached_model_scores_each_continuation_in_one_pass():
+def test_a_model_without_our_cache_scores_each_continuation_in_one_pass():
     model, calls = tiny.hf_model("gpt_neo"), []
     model.register_forward_hook(lambda *_: calls.append(1))
-    with pytest.warns(UserWarning, match="uncached"):
-        score(model, [5], [tiny.random_ids(50, n) for n in range(100)])
+    score(model, [5], [tiny.random_ids(50, n) for n in range(100)])
     assert len(calls) == 100
 
 

@@ -211,11 +211,11 @@ def test_a_filled_cache_is_refused(model):
         model.generate(ids, max_new_tokens=2, custom_generate=hf_loop(), **{CACHE: cache})
 
 
-def test_an_untested_model_is_refused_unless_it_runs_uncached(inputs):
-    model = tiny.hf_model("bloom")
-    with pytest.raises(ValueError, match=r"hf_loop needs our cache.*bloom"):
-        hf_generate(model, **inputs, max_new_tokens=3)
-    assert torch.equal(*both(model, **inputs, max_new_tokens=3, use_cache=False))
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("family", ["bloom", "lfm2"])
+def test_a_model_that_is_not_paged(inputs, family, use_cache):
+    model = tiny.hf_model(family)
+    assert torch.equal(*both(model, **inputs, max_new_tokens=3, use_cache=use_cache))
 
 
 def test_an_old_transformers_is_told_to_upgrade(monkeypatch):

@@ -213,11 +213,12 @@ def test_a_planted_mistake_is_named(slip, spread):
     assert words in report.mistake and report.mistake in repr(report)
 
 
-@pytest.mark.parametrize("family", [*tiny.SCRATCH, *tiny.ADAPTED, *tiny.UNCACHED])
+@pytest.mark.parametrize("family", [*tiny.SCRATCH, *tiny.ADAPTED, *tiny.OTHERS])
 def test_the_models_that_we_support_pass(tiny_model, family):
     report = check_model(tiny_model(family))
     assert report
-    assert ("not tried with a cache" in repr(report)) == (family in tiny.UNCACHED)
+    is_paged = family not in tiny.OTHERS or family == "llama-dynamic"  # up to its trained length
+    assert ("not tried with a cache" not in repr(report)) == is_paged
 
 
 @pytest.mark.parametrize(

@@ -208,7 +208,6 @@ def test_what_cannot_work_is_refused_by_name(tiny_model):
     for given, options, words in (
         (model, {"use_cache": False}, "prompt_cache cannot be used with use_cache=False"),
         (tiny.hf_model("bloom"), {}, "prompt_cache needs our cache"),
-        (tiny.hf_model("phi3-longrope"), {}, "prompt_cache needs our cache, but longrope"),
     ):
         with pytest.raises(ValueError, match=words):
             stream(given, [6], prompt_cache=cache, **options)

@@ -97,7 +97,6 @@ def test_a_greedy_choice_is_told_from_one_that_leaves_it_on_a_shared_branch():
     assert [each.is_greedy for each in scores] == [True, False, False, True]
 
 
-@pytest.mark.filterwarnings("ignore:.*uncached")
 def test_a_model_without_our_cache_gets_the_same_scores():
     model = tiny.hf_model("gpt_neo")
     pairs = [(START[:20] + question, choice) for question in QUESTIONS[:2] for choice in CHOICES]

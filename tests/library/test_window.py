@@ -77,6 +77,9 @@ def test_the_angles_do_not_drift_at_a_hundred_million_tokens(one_layer):
     seq.num_computed_tokens = skip  # after which the chunk fills the whole window
 
     class Far:
+        def __len__(self):
+            return skip + 9
+
         def __getitem__(self, part):
             return ids[3:]
 

@@ -119,7 +119,6 @@ REQUESTS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*uncached")
 @pytest.mark.parametrize("kind", REQUESTS)
 @pytest.mark.parametrize(
     "options",

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .. import memory
 from ..checks import check_int, warn
 from ..hf.adapter import Adapter, wrap_model
-from ..hf.own_cache import group_rows
+from ..hf.own_cache import NoCacheError, group_rows
 from ..models.overrides import call_with, without_dropout
 from ..models.packable import Packable
 from ..models.protocol import Cache, CachePlan
@@ -231,11 +231,11 @@ class ModelRunner:
         context.run(_CURRENT.set, (self, rows))
         if plan.kind == "own":
             forward = partial(self.model.forward_on_own_cache, rows, plan, keep)
-            logits = context.run(self._infer, forward, len(rows), keep)
-            if rows[0].seq.model_states:
-                return logits
-            self.plan = CachePlan("none", f"{type(self.owner).__name__} returns no cache")
-            return None
+            try:
+                return context.run(self._infer, forward, len(rows), keep)
+            except NoCacheError as error:
+                self.plan = CachePlan("none", f"{type(self.owner).__name__} {error}")
+                return None
         cache = gathered = None
         if plan.kind != "none":
             gathered = self._gathered_for(rows, spare)

@@ -7,7 +7,7 @@ from typing import Any
 from ..models.configs import CACHE_KEYWORDS, require_fields, rope_settings, transformers_version
 from ..models.protocol import CachePlan, UnsupportedError
 from . import model_types
-from .wrappers import needs_wrapper, without_peft
+from .wrappers import is_stock, needs_wrapper, without_peft
 
 _WITH_KEYS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WITH_STATE = {"conv", "linear_attention"}
@@ -22,7 +22,7 @@ def plan_cache(hf_model: Any) -> CachePlan:
         return CachePlan("none", f"{name} wraps the model, and may change its input")
     if not _has_a_cache(type(without_peft(hf_model))):
         return CachePlan("none", f"{name} ({config.model_type}) has no cache that we can hold")
-    is_tested = transformers_version() >= model_types.TESTED_FROM and _is_stock(hf_model)
+    is_tested = transformers_version() >= model_types.TESTED_FROM and is_stock(hf_model)
     takes_pads = is_tested and hf_model.config.model_type in model_types.TAKE_PADS
     try:
         plan = CachePlan()
@@ -77,7 +77,7 @@ def bytes_per_token(config: Any, bytes_per_value: int) -> int:
 def _is_hybrid(hf_model: Any) -> bool:
     """Whether it needs recurrent states beside our pages. Raises if our cache may not suit it."""
     config, outer = hf_model.config.get_text_config(), hf_model.config.model_type
-    if not _is_stock(hf_model):
+    if not is_stock(hf_model):
         raise UnsupportedError("code from outside transformers")
     if outer not in model_types.PAGED_ON_ANY_RELEASE:
         listed = model_types.PAGED_ON_ANY_RELEASE | model_types.PAGED | model_types.HYBRID
@@ -104,10 +104,6 @@ def _is_hybrid(hf_model: Any) -> bool:
     if others := types - _WITH_KEYS - _WITH_NEITHER - has_states:
         raise UnsupportedError(f"layer_types with {min(others)!r}")
     return bool(types & has_states)
-
-
-def _is_stock(part: object) -> bool:
-    return type(part).__module__.startswith("transformers.models.")
 
 
 def _is_patched_attention(part: Any) -> bool:

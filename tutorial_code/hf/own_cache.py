@@ -8,6 +8,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +18,11 @@ from ..engine.batch import Work
 from ..models.configs import CACHE_KEYWORDS, transformers_version
 from ..models.protocol import CachePlan
 from ..padding import pad_left, positions_from_mask
-from .wrappers import without_peft
+from .wrappers import is_stock, without_peft
+
+
+class NoCacheError(Exception):
+    """The model turns out to have no cache that works. The message ends a sentence about it."""
 
 
 @dataclass(eq=False)
@@ -55,22 +60,39 @@ def group_rows(
 
 
 def run_on_own_cache(hf_model: Any, rows: list[Work], plan: CachePlan, keep: int) -> Tensor:
-    """One of those passes. If the model returns no cache, the rows are left with no state."""
+    """One of those passes."""
     model, is_first = without_peft(hf_model), rows[0].span.start == 0
-    ids, arguments = _start(model, rows, keep) if is_first else _take(rows)
-    accepted = inspect.signature(_generation_mixin().prepare_inputs_for_generation).parameters
     step = {"next_sequence_length": None if is_first else 1, "is_first_iteration": is_first}
-    step = {name: value for name, value in step.items() if name in accepted}
-    inputs = hf_model.prepare_inputs_for_generation(ids, **step, **arguments)
-    output = model(**inputs | {"return_dict": True})
-    has_cache = any(output.get(name) is not None for name in CACHE_KEYWORDS)
-    arguments = model._update_model_kwargs_for_generation(
-        output, arguments, is_encoder_decoder=False
-    )
+    step = {name: value for name, value in step.items() if name in _generate_passes()}
+    try:
+        ids, arguments = _start(model, rows, keep) if is_first else _take(rows)
+        prepare = hf_model.prepare_inputs_for_generation
+        inputs = prepare(ids, **step, **_for(prepare, arguments))
+        if not is_first and not is_stock(model) and inputs["input_ids"].shape[1] > 1:
+            raise NoCacheError("reads the whole text again beside its cache")
+        output = model(**_for(model.forward, inputs) | {"return_dict": True})
+        has_cache = any(output.get(name) is not None for name in CACHE_KEYWORDS)
+        arguments = model._update_model_kwargs_for_generation(
+            output, arguments, is_encoder_decoder=False
+        )
+    except (AttributeError, LookupError, TypeError) as error:
+        if is_stock(model):
+            raise
+        # Remote code is often written for an older release's cache, and is right without one.
+        raise NoCacheError(f"fails on its own cache ({error!r})") from error
+    if not has_cache:
+        raise NoCacheError("returns no cache")
     held = OwnCache(ids, arguments, plan)
     for row, each in enumerate(rows):
-        each.seq.model_states = {each.span.stop: (held, row)} if has_cache else {}
+        each.seq.model_states = {each.span.stop: (held, row)}
     return output.logits[:, -keep:]
+
+
+def _for(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with the cache under the name that the function knows. Releases differ."""
+    accepted = inspect.signature(function).parameters
+    known = next((name for name in CACHE_KEYWORDS if name in accepted), None)
+    return {known if known and k in CACHE_KEYWORDS else k: v for k, v in arguments.items()}
 
 
 def _start(model: Any, rows: list[Work], keep: int) -> tuple[Tensor, dict[str, Any]]:
@@ -81,8 +103,7 @@ def _start(model: Any, rows: list[Work], keep: int) -> tuple[Tensor, dict[str, A
     optional = {"position_ids": positions_from_mask(mask).clamp(min=0), "logits_to_keep": keep}
     arguments = {name: value for name, value in optional.items() if name in accepted}
     arguments |= {"attention_mask": mask.long(), "use_cache": True}
-    prepared = inspect.signature(_generation_mixin().prepare_inputs_for_generation).parameters
-    if "cache_position" in prepared:  # the older way to say which tokens are new
+    if "cache_position" in _generate_passes():  # the older way to say which tokens are new
         arguments["cache_position"] = torch.arange(ids.shape[1], device=ids.device)
         arguments.pop("position_ids", None)  # it makes them from the mask
     if model._supports_default_dynamic_cache():  # if not, the model makes one
@@ -107,7 +128,9 @@ def _take(rows: list[Work]) -> tuple[Tensor, dict[str, Any]]:
     return torch.cat([ids, ids.new_tensor([[w.ids[w.span.start]] for w in rows])], 1), arguments
 
 
-def _generation_mixin() -> Any:
+@cache
+def _generate_passes() -> set[str]:
+    """The arguments with which this release's `generate` prepares a pass."""
     from transformers import GenerationMixin
 
-    return GenerationMixin
+    return set(inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters)

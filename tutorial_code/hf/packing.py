@@ -47,7 +47,7 @@ def replace_linears(hf_model: nn.Module, make_linear: MakeLinear) -> None:
 
 
 class Experts(nn.Module):
-    """A mixture of experts, with linear layers for each where transformers has one tensor for all."""
+    """A mixture's experts, each with layers of its own. transformers has one tensor for all."""
 
     def __init__(self, old: Any, make_linear: MakeLinear) -> None:
         super().__init__()

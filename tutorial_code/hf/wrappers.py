@@ -27,6 +27,11 @@ def unwrap(model: Any) -> Any:
     return _without_lora_wrapper(model)
 
 
+def is_stock(model: object) -> bool:
+    """False for remote code, and for a subclass."""
+    return type(model).__module__.startswith("transformers.models.")
+
+
 def needs_wrapper(model: Any) -> bool:
     """Whether it is a wrapper that only its own `forward`, on the whole text, is sure to honour."""
     from transformers import GenerationMixin

@@ -15,7 +15,6 @@ from tutorial_code import generate, hf_generate, load, score
 from tutorial_code.models.overrides import call_with
 
 P = [5, 6, 7]
-pytestmark = pytest.mark.filterwarnings("ignore:.*uncached")
 
 
 def in_another_thread(function):
@@ -47,9 +46,8 @@ def test_another_thread_can_use_the_model_in_the_middle_of_our_pass(family, trai
 
     model.get_input_embeddings().register_forward_pre_hook(meanwhile)
     tiny.assert_same(generate(model, P, max_new_tokens=3), expected)
-    if family != "bloom":
-        ids = hf_generate(model, tiny.tensor([P]), max_new_tokens=3)
-        assert ids[0, 3:].tolist() == expected[0].token_ids
+    ids = hf_generate(model, tiny.tensor([P]), max_new_tokens=3)
+    assert ids[0, 3:].tolist() == expected[0].token_ids
     assert len(seen) >= 3 and all(each == before for each in seen)
 
 

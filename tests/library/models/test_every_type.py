@@ -16,10 +16,8 @@ from tutorial_code.models.configs import transformers_version
 IS_TESTED_RELEASE = transformers_version() >= model_types.TESTED_FROM
 OURS = model_types.PAGED | model_types.HYBRID | model_types.MULTIMODAL
 LISTED = model_types.PAGED_ON_ANY_RELEASE | OURS | model_types.TAKE_PADS
-DOZEN = """
-    smollm3 qwen3_moe gpt_oss gemma4_text deepseek_v3 llama4_text mistral3 qwen3_5_text lfm2
-    granitemoehybrid mamba bloom
-""".split()
+DOZEN = {"smollm3", "qwen3_moe", "gpt_oss", "gemma4_text", "deepseek_v3", "llama4_text"}
+DOZEN |= {"mistral3", "qwen3_5_text", "lfm2", "granitemoehybrid", "mamba", "bloom"}
 # The texts are ragged, pass every window and chunk of `any_type`, and end at different steps.
 PROMPTS, COUNTS = [tiny.random_ids(length, length) for length in (17, 3, 9)], [6, 9, 3]
 # One prompt is past this length from the start, and the others never reach it.
@@ -35,7 +33,7 @@ def no_grad():
 
 
 def built_in(model):
-    """Each prompt's greedy tokens and their log-probabilities, from `model.generate` on it alone."""
+    """Each prompt's greedy tokens and log-probabilities, from `model.generate` on it alone."""
     options = {"do_sample": False, "eos_token_id": tiny.VOCAB, "forced_eos_token_id": None}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     rows = []
@@ -139,8 +137,8 @@ def test_fields_that_change_a_types_attention(name, fields, kind):
 
 
 def test_the_lists_name_only_types_that_exist():
-    assert not IS_TESTED_RELEASE or LISTED <= set(CONFIG_MAPPING)
-    assert set(DOZEN) <= LISTED
+    assert not IS_TESTED_RELEASE or LISTED.issubset(CONFIG_MAPPING)
+    assert DOZEN <= LISTED
 
 
 @pytest.mark.extra

@@ -11,14 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from tutorial_code import (
     KVCache,
-    decode_step,
     generate,
-    generate_continuous,
-    generate_speculative,
     load,
     prefill,
 )
-from tutorial_code.hf.adapter import MODEL_TYPES, Adapter
+from tutorial_code.hf.adapter import Adapter
+from tutorial_code.hf.model_types import PAGED_ON_ANY_RELEASE
 
 B = "The old lighthouse at the end of the pier was"
 CASES = [(family, "scratch") for family in tiny.SCRATCH]
@@ -39,7 +37,7 @@ def logits_in_chunks(model, ids, size):
 
 
 def test_every_listed_model_type_has_a_case():
-    assert {kind for kind, _ in (tiny.SCRATCH | tiny.ADAPTED).values()} == set(MODEL_TYPES)
+    assert {kind for kind, _ in (tiny.SCRATCH | tiny.ADAPTED).values()} == PAGED_ON_ANY_RELEASE
 
 
 @functools.cache
@@ -93,47 +91,6 @@ def test_sixteen_bit_types(tiny_model, family, dtype, error, pack):
     got = prefill(tiny_model(family, dtype=dtype, pack=pack), prompts, prefill_chunk=4).logits
     expected = prefill(tiny_model(family), prompts).logits
     assert 0 < (got - expected).norm() / expected.norm() < error
-
-
-@pytest.mark.parametrize("family", tiny.UNCACHED)
-def test_other_models_generate_rightly_with_a_notice(tiny_model, checkpoint, family):
-    reference = AutoModelForCausalLM.from_pretrained(checkpoint(family))
-    prompts = [tiny.random_ids(7), [5, 6]]
-    with pytest.warns(UserWarning, match="one row at a time"):
-        rows = generate(tiny_model(family), prompts, max_new_tokens=5, ignore_eos=True)
-    for ids, row in zip(prompts, rows, strict=True):
-        for token, logprob in zip(row.token_ids, row.logprobs, strict=True):
-            best = reference(torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(0)
-            assert (token, logprob) == (
-                int(best.indices),
-                pytest.approx(float(best.values), abs=1e-3),
-            )
-            ids = [*ids, token]
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        prefill,
-        lambda model, ids: [decode_step(model, c, [i]) for c in [KVCache(1, 9)] for i in ids],
-    ],
-)
-@pytest.mark.parametrize(
-    ("family", "name"), [("gpt_neo", "gpt_neo"), ("phi3-longrope", "longrope")]
-)
-def test_what_needs_our_cache_refuses_them_by_name(tiny_model, call, family, name):
-    with pytest.raises(ValueError, match=f"needs our cache.*{name}"):
-        call(tiny_model(family), [5] * 9)  # longrope is cached up to 8 tokens
-
-
-@pytest.mark.parametrize("loop", [generate_continuous, generate_speculative])
-@pytest.mark.parametrize("family", ["gpt_neo", "phi3-longrope"])
-def test_the_engine_runs_them_uncached_with_one_warning(tiny_model, loop, family):
-    prompts, options = [[5, 6] * 5, [7], [8] * 9], {"max_new_tokens": 4, "prefill_chunk": 4}
-    with pytest.warns(UserWarning, match="uncached") as caught:
-        rows = loop(tiny_model(family), prompts, **options)
-    assert len(caught) == 1
-    tiny.assert_same(rows, generate(tiny_model(family), prompts, use_cache=False, **options))
 
 
 def test_a_callers_weights_are_read_afresh_at_each_call():

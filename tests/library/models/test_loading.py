@@ -137,7 +137,7 @@ def test_remote_code_runs_only_when_trusted(folder, monkeypatch, tmp_path):
     )
     edit(folder, auto_map={"AutoModelForCausalLM": "own.Own"})
     assert isinstance(load(folder)[0], Llama)
-    with pytest.warns(UserWarning, match="Own .*outside transformers"):
+    with pytest.warns(UserWarning, match="Own fails on its own cache .* uncached"):
         rows = generate(load(folder, trust_remote_code=True)[0], [[5], [5, 6]], max_new_tokens=2)
     assert [row.token_ids for row in rows] == [[7, 7], [7, 7]]
 

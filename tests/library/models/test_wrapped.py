@@ -83,13 +83,14 @@ def test_the_layers_of_every_cached_family_are_found(family):
     assert len(decoder_layers(model)) == model.config.get_text_config().num_hidden_layers
 
 
+@cached
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 def test_a_wrapper_that_changes_the_input(kind):
     model = peft.get_peft_model(tiny.hf_model(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
     with pytest.raises(ValueError, match=r"does not support .*(TUNING|cache)"):
         model.generate(input_ids=tiny.tensor([P]), max_new_tokens=6, custom_generate=hf_loop())
-    with pytest.warns(UserWarning, match="uncached"):
-        assert generate(model.eval(), P, max_new_tokens=6)[0].token_ids == built_in(model)
+    rows = generate(model.eval(), RAGGED, max_new_tokens=6, ignore_eos=True)
+    assert [row.token_ids for row in rows] == [built_in(model, ids) for ids in RAGGED]
 
 
 def test_each_row_keeps_its_adapter_when_another_ends():
@@ -103,16 +104,6 @@ def test_each_row_keeps_its_adapter_when_another_ends():
     assert torch.equal(model.generate(**call, custom_generate=hf_loop()), expected)
 
 
-@cached
-@every_loop
-def test_longrope_is_cached_up_to_its_short_length(loop):
-    model = tiny.hf_model("phi3-longrope")  # whose short length is 8
-    assert loop(model, P, max_new_tokens=4)[0].token_ids == built_in(model, count=4)
-    with pytest.raises((ValueError, UserWarning), match=r"longrope .* past 8 tokens"):
-        loop(model, P, max_new_tokens=5)
-
-
-@pytest.mark.filterwarnings("ignore:.*uncached")
 @pytest.mark.parametrize("family", ["phi3-longrope", "llama-dynamic"])
 def test_rope_that_changes_with_length_scores_a_row_as_alone(family):
     def make():
