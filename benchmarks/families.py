@@ -12,7 +12,7 @@ from tutorial_code import cache_kind, load
 
 from .harness import Result, print_race, print_table, race
 from .memory import ON_GRANITE, peak_memory
-from .workloads import GRANITE, Tokens, Work, run_ours, run_theirs
+from .workloads import GRANITE, SMALL, Tokens, Work, run_ours, run_theirs
 
 # About the size of SmolLM2-135M, with its vocabulary. Each family keeps its own pattern of layers.
 SIZES = {"vocab_size": 49152, "hidden_size": 768, "num_hidden_layers": 12}
@@ -34,7 +34,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def race_on(name_or_folder: str, repeats: int) -> dict[int, dict[str, Result]]:
+def race_on(name_or_folder: str, vocabulary: str, repeats: int) -> dict[int, dict[str, Result]]:
     """By the number of rows. Both libraries compute in float32."""
     plain: Any = AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=torch.float32)
     plain.generation_config.eos_token_id = None
@@ -52,7 +52,7 @@ def race_on(name_or_folder: str, repeats: int) -> dict[int, dict[str, Result]]:
     }
     if any(hasattr(part, "has_gate") for part in plain.modules()):
         contenders["transformers, eager experts"] = with_eager_experts
-    works = {rows: Work.of(32, [32] * rows) for rows in (1, 8)}
+    works = {rows: Work.of(32, [32] * rows, vocabulary) for rows in (1, 8)}
     return {rows: race(contenders, w, w.shortened(), repeats) for rows, w in works.items()}
 
 
@@ -65,7 +65,7 @@ def families(repeats: int) -> None:
         row: list[object] = [name, cache_kind(model)]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             model.save_pretrained(folder)  # in 16 bits, as real checkpoints are
-            for results in race_on(folder, repeats).values():
+            for results in race_on(folder, SMALL, repeats).values():
                 packed, plain, *peers = results.values()
                 best = min(peer.median for peer in peers)
                 row += [f"{best / packed.median:.2f}", f"{best / plain.median:.2f}"]
@@ -78,5 +78,5 @@ def families(repeats: int) -> None:
 def granite(repeats: int) -> None:
     """A real mixture of experts. It downloads 2.7 GB, and needs about 12 GB of memory."""
     peak_memory(repeats, ON_GRANITE)
-    for rows, results in race_on(GRANITE, repeats).items():
+    for rows, results in race_on(GRANITE, GRANITE, repeats).items():
         print_race(f"Granite, batch of {rows}: 32 prompt tokens, 32 new", results)

@@ -31,9 +31,9 @@ class Work:
     lengths: list[int]
 
     @classmethod
-    def of(cls, prompt_tokens: int, lengths: list[int]) -> "Work":
+    def of(cls, prompt_tokens: int, lengths: list[int], name: str = SMALL) -> "Work":
         starts = range(0, len(lengths) * 64, 64)
-        prompts = [text_ids()[start : start + prompt_tokens] for start in starts]
+        prompts = [text_ids(name)[start : start + prompt_tokens] for start in starts]
         return cls(prompts, random.Random(0).sample(lengths, len(lengths)))
 
     def shortened(self) -> "Work":
@@ -41,15 +41,15 @@ class Work:
 
 
 @cache
-def tokenizer() -> Any:
-    return AutoTokenizer.from_pretrained(SMALL)
+def tokenizer(name: str = SMALL) -> Any:
+    return AutoTokenizer.from_pretrained(name)
 
 
 @cache
-def text_ids() -> list[int]:
+def text_ids(name: str = SMALL) -> list[int]:
     """Real prose that every Python has: parts of its language reference."""
     text = " ".join(topics[name] for name in ("execmodel", "objects", "import", "types"))
-    return tokenizer().encode(" ".join(text.split()), verbose=False)
+    return tokenizer(name).encode(" ".join(text.split()), verbose=False)
 
 
 @cache

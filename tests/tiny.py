@@ -6,6 +6,12 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 
+from tutorial_code.hf.model_types import TESTED_FROM
+from tutorial_code.models.configs import transformers_version
+
+# On an older release, a hybrid takes its own cache, and transformers' own LFM2 is no reference.
+IS_TESTED_RELEASE = transformers_version() >= TESTED_FROM
+HYBRIDS = ["lfm2"] if IS_TESTED_RELEASE else []
 DEVICE = "cpu"  # where the tiny models run; conftest.py sets it from --device
 VOCAB, CONTEXT, BOS, EOS = 61, 96, 1, 2
 _IDS = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
@@ -55,7 +61,7 @@ ADAPTED = {
     "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 48, "rotary_pct": 0.5}),
     "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 16}),
 }
-# These are not paged at every length. On transformers 4.57, LFM2 takes its own cache.
+# These are not paged at every length.
 OTHERS = {
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "falcon-alibi": ("falcon", _SIZES | {"alibi": True}),

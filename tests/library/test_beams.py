@@ -50,7 +50,7 @@ def test_the_sequences_and_scores_of_transformers(tiny_model, family, stop_ids, 
     assert len(lengths) > 1 or len(stop_ids) < 10, "no beam stopped early, so that is not tested"
 
 
-@pytest.mark.parametrize("family", ["gemma2", "bloom", "gpt_neo", "lfm2", "openai-gpt"])
+@pytest.mark.parametrize("family", ["gemma2", "bloom", "gpt_neo", "openai-gpt", *tiny.HYBRIDS])
 def test_a_model_of_transformers_cached_or_not(family, recwarn):
     hf_model, prompt = tiny.hf_model(family), tiny.random_ids(5)
     rows, _ = theirs(hf_model, prompt, [tiny.EOS], num_beams=3, max_new_tokens=8)

@@ -212,7 +212,7 @@ def test_a_filled_cache_is_refused(model):
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
-@pytest.mark.parametrize("family", ["bloom", "lfm2"])
+@pytest.mark.parametrize("family", ["bloom", *tiny.HYBRIDS])
 def test_a_model_that_is_not_paged(inputs, family, use_cache):
     model = tiny.hf_model(family)
     assert torch.equal(*both(model, **inputs, max_new_tokens=3, use_cache=use_cache))

@@ -68,7 +68,8 @@ def turn_end_ids(tokenizer: Tokenizer) -> list[int]:
         with suppress(Exception):  # a template is free to refuse a chat of our making
             after = _render(tokenizer, chat, {}).partition("ANSWER")[2].strip()
         first = tokenise("the chat", after, tokenizer, special=False)[:1]
-        if tokenizer.decode(first) and not tokenizer.decode(first, skip_special_tokens=True):
+        decode = partial(tokenizer.decode, first, clean_up_tokenization_spaces=False)
+        if decode() and not decode(skip_special_tokens=True):
             ids += first
     return ids
 

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from tiny import assert_same, random_ids
+from tiny import IS_TESTED_RELEASE, assert_same, random_ids
 from torch import nn
 
 from tutorial_code import (
@@ -28,20 +28,17 @@ from tutorial_code import (
     reference_attention,
     score,
 )
-from tutorial_code.hf.model_types import TESTED_FROM
-from tutorial_code.models.configs import transformers_version
 
 RAGGED = [random_ids(length, length) for length in (11, 1, 6, 11, 20)]
 LONG = {"max_new_tokens": 6, "ignore_eos": True}
-# Where our lists do not hold, these cases are not made: every hybrid then takes its own cache.
-IS_TESTED_RELEASE = transformers_version() >= TESTED_FROM
 HYBRIDS = ["qwen3_5_text", "mamba"] if IS_TESTED_RELEASE else []
-OWN = ["bloom", "rwkv"] if IS_TESTED_RELEASE else ["bloom", "mamba"]
+OWN = ["bloom", "rwkv"]  # the first takes pads, and the second runs a row at a time
 pytestmark = pytest.mark.filterwarnings("error:.*uncached")
 shared_model = cache(any_type.hf_model)
 
 
 def on_the_tested_release(test):
+    """An older release lacks these types, or gives them their own cache."""
     return test if IS_TESTED_RELEASE else None
 
 
@@ -133,14 +130,11 @@ def test_no_pad_reaches_a_hybrid_and_no_token_is_read_twice():
     assert [len(ids) for ids in passes[-6:]] == [4, 3, 2, 2, 1, 1]
 
 
-@pytest.mark.parametrize("name", HYBRIDS or OWN)
+@on_the_tested_release
+@pytest.mark.parametrize("name", HYBRIDS)
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_a_chats_next_turn_goes_on_from_the_state_that_the_last_one_left(name, has_hook):
     model, kept, chat, held = any_type.hf_model(name), PromptCache(), random_ids(50), 0
-    if not IS_TESTED_RELEASE:
-        with pytest.raises(ValueError, match="prompt_cache needs our cache"):
-            generate(model, chat, prompt_cache=kept)
-        return
     passes = passes_of(model) if has_hook else []
     for turn in range(3):
         chat = chat + random_ids(2, turn + 1)
@@ -178,7 +172,7 @@ def test_a_prompt_cache_holds_few_states_and_counts_their_bytes():
 
 
 @on_the_tested_release
-@pytest.mark.parametrize("name", ["qwen3_5_text", "mamba"])
+@pytest.mark.parametrize("name", HYBRIDS)
 def test_a_hybrids_prefix_serves_many_suffixes_and_never_changes(name):
     model, start = shared_model(name), random_ids(60)
     prefix, suffixes = prefill(model, [start]), [[5, 6], [], random_ids(9, 1)]

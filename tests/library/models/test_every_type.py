@@ -6,14 +6,13 @@ import any_type
 import pytest
 import tiny
 import torch
+from tiny import IS_TESTED_RELEASE
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tutorial_code import Sampling, cache_kind, generate, generate_continuous, load
 from tutorial_code.hf import model_types
-from tutorial_code.models.configs import transformers_version
 
-IS_TESTED_RELEASE = transformers_version() >= model_types.TESTED_FROM
 OURS = model_types.PAGED | model_types.HYBRID | model_types.MULTIMODAL
 LISTED = model_types.PAGED_ON_ANY_RELEASE | OURS | model_types.TAKE_PADS
 DOZEN = {"smollm3", "qwen3_moe", "gpt_oss", "gemma4_text", "deepseek_v3", "llama4_text"}
@@ -32,10 +31,10 @@ def no_grad():
         yield
 
 
-def built_in(model):
+def built_in(model, **more):
     """Each prompt's greedy tokens and log-probabilities, from `model.generate` on it alone."""
     options = {"do_sample": False, "eos_token_id": tiny.VOCAB, "forced_eos_token_id": None}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True, **more}
     rows = []
     for prompt, count in zip(PROMPTS, COUNTS, strict=True):
         ids = tiny.tensor([prompt])
@@ -152,6 +151,8 @@ def test_any_other_type_is_cached_whenever_transformers_caches_it():
             except Exception:  # transformers cannot run what we made of this type's config
                 continue
             rows, shapes = watched(ours, model)
+            if cache_kind(model) == "none":
+                expected = built_in(model, use_cache=False)
         num_tried += 1
         wrong += [name] * (rows != expected)
         uncached += [name] * (is_cached(theirs) and not is_cached(shapes))
