@@ -122,6 +122,13 @@ def test_a_pass_that_is_cut_short_leaves_no_wrong_state(name):
     assert tokens == {tuple(row.prompt_ids): row.token_ids for row in expected}
 
 
+@pytest.mark.parametrize("name", HYBRIDS + OWN)
+def test_a_common_start_is_not_shared_as_its_pages_are_not_enough(name):
+    model, prompts = shared_model(name), [[*random_ids(40), last] for last in (5, 6)]
+    assert_same(generate(model, prompts, trace=(trace := Trace()), **LONG), alone(model, prompts))
+    assert (trace.tokens_shared, trace.steps) == (0, 6)
+
+
 @on_the_tested_release
 def test_no_pad_reaches_a_hybrid_and_no_token_is_read_twice():
     passes = passes_of(model := any_type.hf_model("lfm2"))
@@ -294,9 +301,11 @@ def test_longrope_stays_in_our_pages_until_a_text_passes_its_short_length(loop):
 
 def test_longrope_saves_no_key_of_a_long_text_for_a_short_one():
     model, kept, text = tiny.hf_model("phi3-longrope"), PromptCache(), random_ids(12)
-    for length in (12, 4, 6, 12, 7):
-        rows = generate(model, text[:length], prompt_cache=kept, **LONG)
-        assert_same(rows, alone(model, text[:length]))
+    for length, shared in ((12, 0), (4, 0), (12, 0), (7, 4)):
+        options = {"max_new_tokens": 1, "trace": (trace := Trace())}
+        rows = generate(model, text[:length], prompt_cache=kept, **options)
+        assert_same(rows, alone(model, text[:length], max_new_tokens=1))
+        assert trace.tokens_shared == shared
     with pytest.raises(ValueError, match=r"prefill needs our cache.*longrope"):
         prefill(model, text)
 
