@@ -20,6 +20,7 @@ from .. import memory
 from ..checks import check_int, warn
 from ..hf.adapter import Adapter, wrap_model
 from ..hf.own_cache import NoCacheError, group_rows
+from ..hf.states import from_a_state
 from ..models.overrides import call_with, without_dropout
 from ..models.packable import Packable
 from ..models.protocol import Cache, CachePlan
@@ -171,7 +172,7 @@ class ModelRunner:
         """The rows that run together."""
         groups: dict[tuple[CachePlan, object], list[Work]] = {}  # only like rows share a pass
         for each in work:
-            plan, seq, start = self._plan_of(each), each.seq, each.span.start
+            plan, seq = self._plan_of(each), each.seq
             if plan.kind in ("own", "none"):  # it writes no pages, and reads a prompt in one pass
                 seq.cacheable = False
             is_idle = not each.span or (plan.kind in ("own", "none") and not each.num_logits)
@@ -179,9 +180,7 @@ class ModelRunner:
                 continue
             like: object = seq.window
             if plan.kind == "hybrid":  # a pad would change a state, so only equal spans will do
-                is_dear = not plan.takes_chunks and len(each.span) > max(start / 16, 1)
-                if start not in seq.model_states or is_dear:  # compute it again
-                    each = replace(each, span=range(each.span.stop))
+                each = from_a_state(each, plan)
                 like = len(each.span), each.span.start == 0
             elif plan.kind == "none":
                 if plan.reason and not self._has_warned:

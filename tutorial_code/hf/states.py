@@ -6,13 +6,27 @@ old ones, so forks, prefixes and prompt caches can share a state freely.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..engine.batch import Work
+from ..models.protocol import CachePlan
+
 State = dict[tuple[int, str, int], Tensor]  # by layer, kind and number; each is [1, ...]
 _KINDS = ("conv_states", "recurrent_states")
+
+
+def from_a_state(work: Work, plan: CachePlan) -> Work:
+    """The work as it is, or from the text's start if it has no state that is worth resuming."""
+    start = work.span.start
+    # Some models resume by one token a pass, and a pass costs as much as 16 tokens of a prefill.
+    is_slower = not plan.takes_chunks and len(work.span) > max(start / 16, 1)
+    if start in work.seq.model_states and not is_slower:
+        return work
+    return replace(work, span=range(work.span.stop))
 
 
 def stack_states(config: Any, states: Sequence[State]) -> Any:
