@@ -67,10 +67,10 @@ def run_on_own_cache(hf_model: Any, rows: list[Work], plan: CachePlan, keep: int
     try:
         ids, arguments = _start(model, rows, keep) if is_first else _take(rows)
         prepare = hf_model.prepare_inputs_for_generation
-        inputs = prepare(ids, **step, **_for(prepare, arguments))
+        inputs = prepare(ids, **step, **_for(model, prepare, arguments))
         if not is_first and not is_stock(model) and inputs["input_ids"].shape[1] > 1:
             raise NoCacheError("reads the whole text again beside its cache")
-        output = model(**_for(model.forward, inputs) | {"return_dict": True})
+        output = model(**_for(model, model.forward, inputs) | {"return_dict": True})
         has_cache = any(output.get(name) is not None for name in CACHE_KEYWORDS)
         arguments = model._update_model_kwargs_for_generation(
             output, arguments, is_encoder_decoder=False
@@ -88,8 +88,10 @@ def run_on_own_cache(hf_model: Any, rows: list[Work], plan: CachePlan, keep: int
     return output.logits[:, -keep:]
 
 
-def _for(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments, with the cache under the name that the function knows. Releases differ."""
+def _for(model: Any, function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with the cache under the name that the function knows."""
+    if is_stock(model):  # only remote code can have been written for another release
+        return arguments
     accepted = inspect.signature(function).parameters
     known = next((name for name in CACHE_KEYWORDS if name in accepted), None)
     return {known if known and k in CACHE_KEYWORDS else k: v for k, v in arguments.items()}
