@@ -147,7 +147,7 @@ class ModelRunner:
         return (num_tokens > self.plan.max_length and self.plan.beyond) or self.plan
 
     def require_cache(self, feature: str, num_tokens: int, *, hybrid: bool = False) -> None:
-        """Refuse a model that is not paged, or a hybrid if the feature can serve one."""
+        """Refuse a model that is not paged. With `hybrid`, a hybrid model is accepted too."""
         plan = self.plan_for(num_tokens)
         if plan.kind != "paged" and not (hybrid and plan.kind == "hybrid"):
             raise ValueError(f"{feature} needs our cache, but {plan.reason}")

@@ -1,7 +1,7 @@
 """Our attention and our cache, inside a model of transformers.
 
 transformers lets us register two functions. It hands the first each layer's new keys and values,
-which we store in our cache. It hands the second the rule for who sees whom, such as a sliding
+which we store in our cache. It hands the second the model's mask function, such as a sliding
 window, which we apply to our positions. So the model runs as if it had no KV cache.
 """
 

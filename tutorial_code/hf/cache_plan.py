@@ -4,7 +4,13 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
-from ..models.configs import CACHE_KEYWORDS, require_fields, rope_settings, transformers_version
+from ..models.configs import (
+    CACHE_KEYWORDS,
+    head_sizes,
+    require_fields,
+    rope_settings,
+    transformers_version,
+)
 from ..models.protocol import CachePlan, UnsupportedError
 from . import model_types
 from .wrappers import is_stock, needs_wrapper, without_peft
@@ -63,14 +69,11 @@ def bytes_per_token(config: Any, bytes_per_value: int) -> int:
     total = 0
     for index in layers_with_keys(config):
         own = config.per_layer_config[index] if getattr(config, "is_heterogeneous", 0) else config
-        heads = own.num_attention_heads
-        k = getattr(own, "head_dim", None) or own.hidden_size // heads
+        H, Hkv, D = head_sizes(own)
         if getattr(own, "kv_lora_rank", None):  # latent attention hands us every head's keys
-            k = own.qk_nope_head_dim + own.qk_rope_head_dim
-        else:
-            heads = getattr(own, "num_key_value_heads", None) or heads
+            Hkv, D = H, own.qk_nope_head_dim + own.qk_rope_head_dim
         if index < config.num_hidden_layers - shared:
-            total += heads * (k + (getattr(own, "v_head_dim", None) or k))
+            total += Hkv * (D + (getattr(own, "v_head_dim", None) or D))
     return total * bytes_per_value
 
 

@@ -63,14 +63,14 @@ def run_on_own_cache(hf_model: Any, rows: list[Work], plan: CachePlan, keep: int
     """One of those passes."""
     model, is_first = without_peft(hf_model), rows[0].span.start == 0
     step = {"next_sequence_length": None if is_first else 1, "is_first_iteration": is_first}
-    step = {name: value for name, value in step.items() if name in _generate_passes()}
+    step = {name: value for name, value in step.items() if name in _prepare_parameters()}
     try:
         ids, arguments = _start(model, rows, keep) if is_first else _take(rows)
         prepare = hf_model.prepare_inputs_for_generation
-        inputs = prepare(ids, **step, **_for(model, prepare, arguments))
+        inputs = prepare(ids, **step, **_rename_cache(model, prepare, arguments))
         if not is_first and not is_stock(model) and inputs["input_ids"].shape[1] > 1:
             raise NoCacheError("reads the whole text again beside its cache")
-        output = model(**_for(model, model.forward, inputs) | {"return_dict": True})
+        output = model(**_rename_cache(model, model.forward, inputs) | {"return_dict": True})
         has_cache = any(output.get(name) is not None for name in CACHE_KEYWORDS)
         arguments = model._update_model_kwargs_for_generation(
             output, arguments, is_encoder_decoder=False
@@ -88,7 +88,7 @@ def run_on_own_cache(hf_model: Any, rows: list[Work], plan: CachePlan, keep: int
     return output.logits[:, -keep:]
 
 
-def _for(model: Any, function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def _rename_cache(model: Any, function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments, with the cache under the name that the function knows."""
     if is_stock(model):  # only remote code can have been written for another release
         return arguments
@@ -105,7 +105,7 @@ def _start(model: Any, rows: list[Work], keep: int) -> tuple[Tensor, dict[str, A
     optional = {"position_ids": positions_from_mask(mask).clamp(min=0), "logits_to_keep": keep}
     arguments = {name: value for name, value in optional.items() if name in accepted}
     arguments |= {"attention_mask": mask.long(), "use_cache": True}
-    if "cache_position" in _generate_passes():  # the older way to say which tokens are new
+    if "cache_position" in _prepare_parameters():  # the older way to say which tokens are new
         arguments["cache_position"] = torch.arange(ids.shape[1], device=ids.device)
         arguments.pop("position_ids", None)  # it makes them from the mask
     if model._supports_default_dynamic_cache():  # if not, the model makes one
@@ -131,7 +131,7 @@ def _take(rows: list[Work]) -> tuple[Tensor, dict[str, Any]]:
 
 
 @cache
-def _generate_passes() -> set[str]:
+def _prepare_parameters() -> set[str]:
     """The arguments with which this release's `generate` prepares a pass."""
     from transformers import GenerationMixin
 
